@@ -1,0 +1,1 @@
+//! Benchmarks of streamfence against the driver.

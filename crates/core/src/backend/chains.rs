@@ -1,0 +1,29 @@
+//! The capability behind automatic batching.
+
+use super::{Launch, RawChain, RawStream};
+use crate::Result;
+
+/// Graphs of kernels that run one after another, and whose nodes can be rewritten.
+///
+/// One thread at a time uses a given chain, always with the same stream. If a method fails, the
+/// server stops using the chain and sends the same launches out one by one.
+///
+/// # Safety
+///
+/// As for [`ComputeBackend`](super::ComputeBackend). Launching a chain must have the effect of
+/// launching its nodes in order, as they are at that moment.
+#[expect(clippy::missing_safety_doc, reason = "stated once, above")]
+pub unsafe trait Chains: Send + Sync {
+    /// Builds a chain with a node for each launch.
+    unsafe fn create_chain(&self, launches: &[Launch<'_>]) -> Result<RawChain>;
+
+    /// Replaces one node's kernel, shape and arguments. Launches of the chain that are still in
+    /// flight are neither changed nor waited for.
+    unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()>;
+
+    /// Queues the whole chain.
+    unsafe fn launch_chain(&self, stream: RawStream, chain: RawChain) -> Result<()>;
+
+    /// Destroys a chain that is not in flight. The modules of its kernels are still loaded.
+    unsafe fn destroy_chain(&self, chain: RawChain) -> Result<()>;
+}

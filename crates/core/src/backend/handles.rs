@@ -1,0 +1,39 @@
+//! Names for a driver's objects. They own nothing, and only their back end knows what they mean.
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[repr(transparent)]
+        pub struct $name(pub u64);
+
+        impl $name {
+            /// The handle for a pointer.
+            #[inline]
+            pub fn from_ptr<T>(pointer: *const T) -> Self {
+                Self(pointer.expose_provenance() as u64)
+            }
+
+            /// The pointer that [`from_ptr`](Self::from_ptr) was given.
+            #[inline]
+            pub fn as_ptr<T>(self) -> *mut T {
+                std::ptr::with_exposed_provenance_mut(self.0 as usize)
+            }
+        }
+    )*};
+}
+
+handles! {
+    /// A native stream.
+    RawStream;
+    /// A native event.
+    RawEvent;
+    /// A loaded module.
+    RawModule;
+    /// A kernel in a loaded module.
+    RawKernel;
+    /// A chain graph.
+    RawChain;
+    /// An address in device memory, as a kernel sees it. Adding to it moves that many bytes.
+    DevicePtr;
+}

@@ -1,0 +1,169 @@
+//! A kernel and its arguments, as a back end sees them.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use super::{DevicePtr, RawKernel};
+use crate::LaunchConfig;
+
+/// What the driver knows of a kernel.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// The handle that launches it.
+    pub handle: RawKernel,
+    /// The most threads in a block, given its registers and launch bounds.
+    pub threads_per_block: u32,
+    /// The shared memory that it declares with a fixed size.
+    pub static_shared_bytes: usize,
+    /// The size of each parameter in bytes, where the driver tells them.
+    pub parameters: Option<Vec<usize>>,
+}
+
+impl KernelInfo {
+    /// A kernel with no limits of its own and unknown parameters.
+    pub fn new(handle: RawKernel) -> Self {
+        Self { handle, threads_per_block: u32::MAX, static_shared_bytes: 0, parameters: None }
+    }
+}
+
+/// One launch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launch<'a> {
+    /// What to run.
+    pub kernel: RawKernel,
+    /// In what shape.
+    pub config: LaunchConfig,
+    /// With which arguments.
+    pub args: &'a PackedArgs,
+}
+
+impl<'a> Launch<'a> {
+    /// Describes a launch.
+    pub fn new(kernel: RawKernel, config: LaunchConfig, args: &'a PackedArgs) -> Self {
+        Self { kernel, config, args }
+    }
+}
+
+/// The bytes of a launch's arguments. A buffer is its 8-byte device address.
+//
+// Every launch crosses from one core to another, so this is compact: usual lists stay off the
+// heap. Each argument starts with a word that has a tag in its low bits. Above the tag:
+//
+//   SMALL   the size, and the value in the word's high half
+//   LARGE   the size; the value follows
+//   BUFFER  the server's note; the address and the length follow
+#[derive(Clone, Default)]
+pub struct PackedArgs(SmallVec<[u64; 16]>);
+
+const TAG_BITS: u32 = 2;
+const TAG_MASK: u64 = (1 << TAG_BITS) - 1;
+const SMALL: u64 = 0;
+const LARGE: u64 = 1;
+const BUFFER: u64 = 2;
+const HIGH_HALF: usize = if cfg!(target_endian = "little") { 4 } else { 0 };
+
+impl PackedArgs {
+    /// An empty list.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends one argument.
+    #[inline]
+    pub fn push(&mut self, value: &[u8]) {
+        let size = value.len() as u64;
+        if size <= 4 {
+            let mut word = (SMALL | size << TAG_BITS).to_ne_bytes();
+            word[HIGH_HALF..][..value.len()].copy_from_slice(value);
+            self.0.push(u64::from_ne_bytes(word));
+        } else {
+            self.0.push(LARGE | size << TAG_BITS);
+            for part in value.chunks(8) {
+                let mut word = [0; 8];
+                word[..part.len()].copy_from_slice(part);
+                self.0.push(u64::from_ne_bytes(word));
+            }
+        }
+    }
+
+    /// Each argument's bytes, in order. They need not be aligned for the argument's type.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.entries().map(|entry| {
+            let size = (entry[0] >> TAG_BITS) as usize;
+            let bytes = bytemuck::cast_slice(entry);
+            match entry[0] & TAG_MASK {
+                SMALL => &bytes[HIGH_HALF..][..size & 7],
+                LARGE => &bytes[8..][..size],
+                _ => &bytes[8..16],
+            }
+        })
+    }
+
+    /// Calls `call` with an array of pointers to the arguments, as CUDA's and HIP's `kernelParams`.
+    /// The pointers are for reading only, and only during the call.
+    #[inline]
+    pub fn with_pointers<R>(&self, call: impl FnOnce(*mut *mut c_void) -> R) -> R {
+        let mut pointers: SmallVec<[*mut c_void; 32]> =
+            self.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        call(pointers.as_mut_ptr())
+    }
+
+    /// Appends a buffer, with a note of up to 62 bits that the kernel does not see.
+    #[inline]
+    pub(crate) fn push_buffer(&mut self, address: DevicePtr, bytes: u64, note: u64) {
+        self.0.push(BUFFER | note << TAG_BITS);
+        self.0.push(address.0);
+        self.0.push(bytes);
+    }
+
+    /// What [`push_buffer`](Self::push_buffer) was given.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = (DevicePtr, u64, u64)> {
+        (self.entries().filter(|entry| entry[0] & TAG_MASK == BUFFER))
+            .map(|entry| (DevicePtr(entry[1]), entry[2], entry[0] >> TAG_BITS))
+    }
+
+    #[inline]
+    fn entries(&self) -> impl Iterator<Item = &[u64]> {
+        let mut rest = self.0.as_slice();
+        std::iter::from_fn(move || {
+            let head = *rest.first()?;
+            let words = match head & TAG_MASK {
+                SMALL => 1,
+                LARGE => 1 + ((head >> TAG_BITS) as usize).div_ceil(8),
+                _ => 3,
+            };
+            rest.split_off(..words)
+        })
+    }
+}
+
+impl fmt::Debug for PackedArgs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_of_every_size_come_back_between_buffers() {
+        let mut packed = PackedArgs::new();
+        let mut expected = Vec::new();
+        for size in 0..40u8 {
+            let value: Vec<u8> = (0..size).map(|i| 255 - i).collect();
+            packed.push(&value);
+            packed.push_buffer(DevicePtr(size.into()), 7, (1 << 62) - 1);
+            expected.extend([value, u64::from(size).to_ne_bytes().to_vec()]);
+        }
+        assert_eq!(packed.iter().collect::<Vec<_>>(), expected);
+        assert!(packed.buffers().eq((0..40).map(|i| (DevicePtr(i), 7, (1 << 62) - 1))));
+    }
+}

@@ -1,0 +1,160 @@
+//! The plain values that describe a stream, a compilation and a launch.
+
+/// How a stream is made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamOptions {
+    /// Within [`DeviceInfo::priorities`](crate::DeviceInfo::priorities). Lower numbers run first.
+    pub priority: i32,
+    /// A name for people to read.
+    pub label: String,
+    /// How the stream relates to the driver's default stream.
+    pub flags: StreamFlags,
+}
+
+impl StreamOptions {
+    /// Sets the priority.
+    #[must_use]
+    pub fn priority(mut self, priority: i32) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Sets the label.
+    #[must_use]
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.label = label.into();
+        self
+    }
+
+    /// Sets the flags.
+    #[must_use]
+    pub fn flags(mut self, flags: StreamFlags) -> Self {
+        self.flags = flags;
+        self
+    }
+}
+
+/// The driver's flags for a stream. The default is [`NON_BLOCKING`](Self::NON_BLOCKING).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StreamFlags(u32);
+
+impl StreamFlags {
+    /// No flags: issued work takes turns with the driver's legacy default stream.
+    pub const NONE: Self = Self(0);
+    /// The stream is independent of the driver's legacy default stream.
+    pub const NON_BLOCKING: Self = Self(1);
+
+    /// Whether every flag of `other` is set.
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+}
+
+impl Default for StreamFlags {
+    fn default() -> Self {
+        Self::NON_BLOCKING
+    }
+}
+
+/// How kernel source is compiled.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct CompileOptions {
+    /// The file name that the compiler's log gives the source.
+    pub name: String,
+    /// Macros, as names and values.
+    pub defines: Vec<(String, String)>,
+    /// Files that the source may `#include`, as names and contents.
+    pub headers: Vec<(String, String)>,
+    /// Whether to trade accuracy for speed, where the back end can.
+    pub fast_math: bool,
+    /// Options for the back end's own compiler, one to an entry.
+    pub options: Vec<String>,
+}
+
+impl Default for CompileOptions {
+    fn default() -> Self {
+        Self {
+            name: "kernel.cu".into(),
+            defines: Vec::new(),
+            headers: Vec::new(),
+            fast_math: false,
+            options: Vec::new(),
+        }
+    }
+}
+
+impl CompileOptions {
+    /// Sets the file name.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Adds a macro.
+    #[must_use]
+    pub fn define(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.defines.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Adds a header.
+    #[must_use]
+    pub fn header(mut self, name: impl Into<String>, contents: impl Into<String>) -> Self {
+        self.headers.push((name.into(), contents.into()));
+        self
+    }
+
+    /// Turns fast maths on or off.
+    #[must_use]
+    pub fn fast_math(mut self, on: bool) -> Self {
+        self.fast_math = on;
+        self
+    }
+
+    /// Adds an option for the back end's own compiler.
+    #[must_use]
+    pub fn option(mut self, option: impl Into<String>) -> Self {
+        self.options.push(option.into());
+        self
+    }
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct LaunchConfig {
+    /// Blocks along each axis. A zero makes the launch a no-op.
+    pub grid: [u32; 3],
+    /// Threads along each axis of a block.
+    pub block: [u32; 3],
+    /// Bytes of dynamic shared memory for each block.
+    pub shared_bytes: usize,
+}
+
+impl LaunchConfig {
+    /// A launch of `grid` blocks with `block` threads each.
+    #[inline]
+    pub const fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
+        Self { grid, block, shared_bytes: 0 }
+    }
+
+    /// At least `threads` threads along x, in blocks of 256. The kernel must ignore the excess.
+    #[inline]
+    pub fn linear(threads: usize) -> Self {
+        const BLOCK: u32 = 256;
+        // No device takes `u32::MAX` blocks, so the launch reports what does not fit.
+        let blocks = u32::try_from(threads.div_ceil(BLOCK as usize)).unwrap_or(u32::MAX);
+        Self::new([blocks, 1, 1], [BLOCK, 1, 1])
+    }
+
+    /// Sets the dynamic shared memory.
+    #[inline]
+    #[must_use]
+    pub const fn shared_bytes(mut self, bytes: usize) -> Self {
+        self.shared_bytes = bytes;
+        self
+    }
+}
