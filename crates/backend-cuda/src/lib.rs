@@ -1,1 +1,32 @@
 //! The CUDA back end of streamfence.
+//!
+//! - **Nothing is linked.** The driver and NVRTC are loaded at run time, into one table of entry
+//!   points with `cudarc`'s types. A missing library or symbol is an error. Any CUDA 12.0 driver
+//!   will do, and only compiling needs NVRTC.
+//! - **The primary context** is shared with the CUDA runtime and every other library in the process.
+//!   Each call leaves the thread's current context as it found it.
+//! - **Memory** comes from a private stream-ordered pool, since `cuMemFree` stalls the whole device.
+//! - **Kernels are loaded eagerly**, since a lazy load would stall the first launch.
+//!
+//! ```
+//! match streamfence_backend_cuda::devices() {
+//!     Ok(devices) => devices.iter().for_each(|device| println!("{device}")),
+//!     Err(reason) => println!("no CUDA here: {reason}"),
+//! }
+//! ```
+
+mod api;
+mod backend;
+mod chain;
+mod compile;
+mod device;
+mod event;
+mod image;
+mod memory;
+mod module;
+mod status;
+mod stream;
+
+pub use backend::CudaBackend;
+pub use compile::compile;
+pub use device::devices;

@@ -6,6 +6,7 @@
 mod chains;
 mod handles;
 mod launch;
+pub mod support;
 
 use std::any::Any;
 use std::ptr::NonNull;

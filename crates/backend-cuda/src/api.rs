@@ -1,0 +1,131 @@
+//! The driver's entry points: <https://docs.nvidia.com/cuda/cuda-driver-api/>.
+//!
+//! `cudarc`'s own functions panic on a missing symbol, and return an enum that a newer driver's
+//! status may not fit. So we take its types, and call through a table of our own.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, *};
+use streamfence_core::backend::support::{Library, PerProcess, entry_points};
+use streamfence_core::{ErrorKind, Result};
+
+use crate::status::{Names, Status};
+
+const FILES: &[&str] =
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+const REMEDY: &str = "install an NVIDIA driver for CUDA 12.0 or later (version 525 and up)";
+
+pub(crate) static DRIVER: PerProcess<Api> = PerProcess::new("CUDA");
+/// Apart from the table, since a failure to start needs them too.
+pub(crate) static NAMES: OnceLock<Names> = OnceLock::new();
+
+/// Loads and initialises the driver, once.
+pub(crate) fn api() -> Result<&'static Api> {
+    // SAFETY: these files are NVIDIA's driver, whose functions have the signatures below.
+    DRIVER.get_or_start(|| unsafe {
+        let library = Library::open("the CUDA driver", FILES.iter().map(PathBuf::from), REMEDY)?;
+        let api = Api::resolve(&library)?;
+        let names = Names::resolve(&library)?;
+        NAMES.get_or_init(|| names);
+        api.cuInit(0).map_err(|status| status.as_kind(ErrorKind::Unavailable))?;
+        Ok(api)
+    })
+}
+
+entry_points! {
+    /// Everything that is `required` is in CUDA 12.0.
+    pub(crate) struct Api like sys -> Status;
+    required {
+        fn cuInit(flags: c_uint);
+        fn cuDriverGetVersion(version: *mut c_int);
+        fn cuDeviceGetCount(count: *mut c_int);
+        fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+        fn cuDeviceGetName(name: *mut c_char, capacity: c_int, device: CUdevice);
+        fn cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice);
+        fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+        fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+        fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+
+        fn cuCtxGetCurrent(context: *mut CUcontext);
+        fn cuCtxSetCurrent(context: CUcontext);
+        fn cuCtxPushCurrent_v2(context: CUcontext);
+        fn cuCtxPopCurrent_v2(context: *mut CUcontext);
+        fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+        fn cuCtxGetLimit(value: *mut usize, limit: CUlimit);
+        fn cuCtxSetLimit(limit: CUlimit, value: usize);
+
+        fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
+        fn cuStreamSynchronize(stream: CUstream);
+        fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+        fn cuStreamDestroy_v2(stream: CUstream);
+
+        fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+        fn cuEventRecord(event: CUevent, stream: CUstream);
+        fn cuEventQuery(event: CUevent);
+        fn cuEventSynchronize(event: CUevent);
+        fn cuEventDestroy_v2(event: CUevent);
+
+        fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps);
+        fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
+        fn cuMemPoolDestroy(pool: CUmemoryPool);
+        fn cuMemAllocFromPoolAsync(
+            memory: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream,
+        );
+        fn cuMemFreeAsync(memory: CUdeviceptr, stream: CUstream);
+        fn cuMemAlloc_v2(memory: *mut CUdeviceptr, bytes: usize);
+        fn cuMemFree_v2(memory: CUdeviceptr);
+        fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+        fn cuMemHostAlloc(memory: *mut *mut c_void, bytes: usize, flags: c_uint);
+        fn cuMemFreeHost(memory: *mut c_void);
+
+        fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, n: usize, stream: CUstream);
+        fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, n: usize, stream: CUstream);
+        fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, n: usize, stream: CUstream);
+        fn cuMemsetD8Async(to: CUdeviceptr, value: u8, count: usize, stream: CUstream);
+        fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);
+        fn cuMemsetD32Async(to: CUdeviceptr, value: u32, count: usize, stream: CUstream);
+
+        fn cuModuleLoadDataEx(
+            module: *mut CUmodule, image: *const c_void,
+            count: c_uint, options: *mut CUjit_option, values: *mut *mut c_void,
+        );
+        fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+        fn cuModuleUnload(module: CUmodule);
+        fn cuFuncGetAttribute(value: *mut c_int, which: CUfunction_attribute, function: CUfunction);
+        fn cuFuncSetAttribute(function: CUfunction, which: CUfunction_attribute, value: c_int);
+        fn cuLaunchKernel(
+            function: CUfunction,
+            grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+            block_x: c_uint, block_y: c_uint, block_z: c_uint,
+            shared_bytes: c_uint, stream: CUstream, args: *mut *mut c_void, extra: *mut *mut c_void,
+        );
+
+        fn cuGraphCreate(graph: *mut CUgraph, flags: c_uint);
+        fn cuGraphAddKernelNode_v2(
+            node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+            launch: *const CUDA_KERNEL_NODE_PARAMS,
+        );
+        fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
+        fn cuGraphExecKernelNodeSetParams_v2(
+            executable: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS,
+        );
+        fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
+        fn cuGraphExecDestroy(executable: CUgraphExec);
+        fn cuGraphDestroy(graph: CUgraph);
+    }
+    optional {
+        fn cuFuncGetName(name: *mut *const c_char, function: CUfunction);
+        fn cuFuncGetParamInfo(function: CUfunction, index: usize, at: *mut usize, size: *mut usize);
+        fn cuFuncLoad(function: CUfunction);
+        fn cuModuleGetFunctionCount(count: *mut c_uint, module: CUmodule);
+        fn cuModuleEnumerateFunctions(functions: *mut CUfunction, count: c_uint, module: CUmodule);
+    }
+}
+
+impl Api {
+    pub(crate) fn tells_parameters(&self) -> bool {
+        self.cuFuncGetParamInfo.is_some()
+    }
+}

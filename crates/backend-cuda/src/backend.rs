@@ -1,0 +1,186 @@
+//! The back end: each method makes the context current and hands over to the driver.
+
+use std::ptr::NonNull;
+
+use streamfence_core::backend::support::too_large;
+use streamfence_core::backend::{
+    Chains, ComputeBackend, DevicePtr, EventKind, KernelInfo, Launch, Pattern, RawEvent, RawModule,
+    RawStream,
+};
+use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
+
+use crate::device::Context;
+use crate::memory::{self, Heap};
+use crate::status::OUT_OF_MEMORY;
+use crate::{compile, event, module, stream};
+
+/// One NVIDIA GPU, through its primary context.
+#[derive(Debug)]
+pub struct CudaBackend {
+    context: Context,
+    heap: Heap,
+}
+
+impl CudaBackend {
+    /// Opens the device at `index` in [`devices`](crate::devices).
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](streamfence_core::ErrorKind::Unavailable) if there is no usable driver or no
+    /// such device, or in a fork of a process that had started CUDA.
+    pub fn new(index: usize) -> Result<Self> {
+        let context = Context::retain(index)?;
+        Ok(Self { heap: Heap::new(&context)?, context })
+    }
+}
+
+impl Drop for CudaBackend {
+    fn drop(&mut self) {
+        // SAFETY: this is the heap's last use.
+        let _ = self.context.with(|api| unsafe { self.heap.destroy(api) });
+    }
+}
+
+// SAFETY: each method is the driver call of the same meaning, and the driver is thread-safe.
+unsafe impl ComputeBackend for CudaBackend {
+    fn info(&self) -> DeviceInfo {
+        self.context.info.clone()
+    }
+
+    fn attach_thread(&self) {
+        self.context.attach();
+    }
+
+    fn create_stream(&self, options: &StreamOptions) -> Result<RawStream> {
+        self.context.with(|api| stream::create(api, options))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.context.with(|api| unsafe { api.cuStreamSynchronize(stream.as_ptr()) })
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: this is the stream's last use.
+        self.context.with(|api| unsafe { api.cuStreamDestroy_v2(stream.as_ptr()) })
+    }
+
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent> {
+        self.context.with(|api| event::create(api, kind))
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: both are live.
+        self.context.with(|api| unsafe { api.cuEventRecord(event.as_ptr(), stream.as_ptr()) })
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.context.with(|api| unsafe { event::query(api, event) })
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: the event is live.
+        self.context.with(|api| unsafe { api.cuEventSynchronize(event.as_ptr()) })
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        let (stream, event) = (stream.as_ptr(), event.as_ptr());
+        // SAFETY: both are live.
+        self.context.with(|api| unsafe { api.cuStreamWaitEvent(stream, event, 0) })
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: this is the event's last use.
+        self.context.with(|api| unsafe { api.cuEventDestroy_v2(event.as_ptr()) })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<DevicePtr> {
+        let total = self.context.info.total_memory;
+        if bytes > total {
+            return Err(too_large(bytes, total).with_native_code(OUT_OF_MEMORY));
+        }
+        self.context.with(|api| self.heap.allocate(api, bytes))
+    }
+
+    unsafe fn free(&self, memory: DevicePtr, _bytes: usize) -> Result<()> {
+        // SAFETY: the memory is from this heap, and its last use has finished.
+        self.context.with(|api| unsafe { self.heap.free(api, memory) })
+    }
+
+    fn available_memory(&self) -> Result<usize> {
+        self.context.with(memory::available)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
+        self.context.with(|api| memory::allocate_pinned(api, bytes))
+    }
+
+    unsafe fn free_pinned(&self, memory: NonNull<u8>, _bytes: usize) -> Result<()> {
+        // SAFETY: the memory is from `cuMemHostAlloc`, and its last use has finished.
+        self.context.with(|api| unsafe { api.cuMemFreeHost(memory.as_ptr().cast()) })
+    }
+
+    unsafe fn upload(
+        &self,
+        on: RawStream,
+        to: DevicePtr,
+        from: NonNull<u8>,
+        n: usize,
+    ) -> Result<()> {
+        let from = from.as_ptr().cast();
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.cuMemcpyHtoDAsync_v2(to.0, from, n, on.as_ptr()) })
+    }
+
+    unsafe fn download(
+        &self,
+        on: RawStream,
+        to: NonNull<u8>,
+        from: DevicePtr,
+        n: usize,
+    ) -> Result<()> {
+        let to = to.as_ptr().cast();
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.cuMemcpyDtoHAsync_v2(to, from.0, n, on.as_ptr()) })
+    }
+
+    unsafe fn copy(&self, on: RawStream, to: DevicePtr, from: DevicePtr, n: usize) -> Result<()> {
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.cuMemcpyDtoDAsync_v2(to.0, from.0, n, on.as_ptr()) })
+    }
+
+    unsafe fn fill(&self, on: RawStream, to: DevicePtr, pattern: Pattern, n: usize) -> Result<()> {
+        // SAFETY: the range is aligned, and stays valid until the fill has run.
+        self.context.with(|api| unsafe { stream::fill(api, on, to, pattern, n) })
+    }
+
+    fn compile(&self, source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
+        let Context { driver_version, info, .. } = &self.context;
+        compile::for_driver(*driver_version, source, options, &info.architecture)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
+        // SAFETY: the caller vouches for the image's contents.
+        unsafe { module::load(&self.context, image) }
+    }
+
+    unsafe fn find_kernel(&self, module: RawModule, name: &str) -> Result<KernelInfo> {
+        // SAFETY: the module is live.
+        unsafe { module::find_kernel(&self.context, module, name) }
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        // SAFETY: this is the module's last use.
+        self.context.with(|api| unsafe { api.cuModuleUnload(module.as_ptr()) })
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
+        // SAFETY: the handles are live, and the arguments match the kernel.
+        self.context.with(|api| unsafe { stream::launch(api, stream, launch) })
+    }
+
+    fn chains(&self) -> Option<&dyn Chains> {
+        Some(&self.context)
+    }
+}

@@ -1,0 +1,160 @@
+//! Compiling with NVRTC: <https://docs.nvidia.com/cuda/nvrtc/>.
+
+use std::ffi::c_int;
+use std::path::{Path, PathBuf};
+
+use cudarc::nvrtc::sys;
+use streamfence_core::backend::support::{
+    Failure, Library, PerProcess, RuntimeCompiler, entry_points, folders_from_env, written,
+};
+use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
+
+const PRELUDE: &str = include_str!("prelude.cuh");
+const REMEDY: &str = "install the CUDA toolkit 12 or 13, or `pip install nvidia-cuda-nvrtc`, \
+                      and put its libraries on the library path or under CUDA_HOME";
+
+/// Compiles CUDA C for an architecture, with no GPU or driver.
+///
+/// For `sm_90`, say, the result is a cubin, and for `compute_90` it is PTX. An `sm_` architecture
+/// that this NVRTC does not know gets PTX for the newest one before it, which the driver finishes.
+///
+/// # Errors
+///
+/// [`Compile`](ErrorKind::Compile) with the log, [`Unavailable`](ErrorKind::Unavailable) without
+/// NVRTC, [`Unsupported`](ErrorKind::Unsupported) if the architecture is too old for it, and
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) if that is not an architecture's name.
+pub fn compile(source: &str, options: &CompileOptions, architecture: &str) -> Result<Vec<u8>> {
+    for_driver(c_int::MAX, source, options, architecture)
+}
+
+/// Prefers an NVRTC whose output a driver of that version can load.
+pub(crate) fn for_driver(
+    driver_version: c_int,
+    source: &str,
+    options: &CompileOptions,
+    architecture: &str,
+) -> Result<Vec<u8>> {
+    static NEWEST: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
+    static FOR_CUDA_12: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
+    let wanted = number(architecture)?;
+    let nvrtc = match driver_version {
+        ..13000 => FOR_CUDA_12.get_or_start(|| Nvrtc::load([12, 13]))?,
+        _ => NEWEST.get_or_start(|| Nvrtc::load([13, 12]))?,
+    };
+    let mut flags = Vec::new();
+    let names_target = |flag: &String| flag.starts_with("-arch") || flag.starts_with("--gpu-arch");
+    if !options.options.iter().any(names_target) {
+        flags.push(format!("-arch={}", target(architecture, wanted, &nvrtc.architectures)?));
+    }
+    if options.fast_math {
+        flags.push("--use_fast_math".into());
+    }
+    let program = nvrtc.compiler.compile(PRELUDE, source, options, &flags)?;
+    let cubin = program.output("CUBIN")?;
+    if !cubin.is_empty() {
+        return Ok(cubin);
+    }
+    let mut ptx = program.output("PTX")?;
+    ptx.pop_if(|last| *last == 0);
+    Ok(ptx)
+}
+
+/// The 90 of `sm_90`, `sm_90a` or `compute_90`.
+fn number(architecture: &str) -> Result<c_int> {
+    (architecture.strip_prefix("sm_").or_else(|| architecture.strip_prefix("compute_")))
+        .map(|rest| rest.strip_suffix(['a', 'f']).unwrap_or(rest))
+        .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))
+        .and_then(|digits| digits.parse().ok())
+        .ok_or_else(|| {
+            let message =
+                format!("`{architecture}` is not a CUDA architecture, such as sm_90 or compute_80");
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+}
+
+fn target(architecture: &str, wanted: c_int, known: &[c_int]) -> Result<String> {
+    match known.iter().filter(|&&number| number <= wanted).max() {
+        Some(&number) if number == wanted => Ok(architecture.to_owned()),
+        Some(older) => Ok(format!("compute_{older}")),
+        None => {
+            let oldest = known.iter().min().unwrap_or(&0);
+            let message = format!(
+                "this NVRTC compiles for sm_{oldest} and later, not {architecture}; \
+                 install an older one, such as CUDA 12's"
+            );
+            Err(Error::new(ErrorKind::Unsupported, message))
+        }
+    }
+}
+
+struct Nvrtc {
+    compiler: RuntimeCompiler,
+    architectures: Vec<c_int>,
+}
+
+impl Nvrtc {
+    fn load(majors: [u32; 2]) -> Result<Self> {
+        // SAFETY: these files are NVRTC. It writes integers, and as many architectures as it said.
+        unsafe {
+            let library = Library::open("NVRTC", candidates(majors), REMEDY)?;
+            let api = Queries::resolve(&library)?;
+            let (mut major, mut minor) = (0, 0);
+            api.nvrtcVersion(&mut major, &mut minor)?;
+            load_builtins(library.path(), major, minor);
+            let count = written(|count| api.nvrtcGetNumSupportedArchs(count))?;
+            let mut architectures = vec![0; count.max(0) as usize];
+            api.nvrtcGetSupportedArchs(architectures.as_mut_ptr())?;
+            let compiler = RuntimeCompiler::new(library, "nvrtc", &["CUBIN", "PTX"])?;
+            Ok(Self { compiler, architectures })
+        }
+    }
+}
+
+fn candidates(majors: [u32; 2]) -> Vec<PathBuf> {
+    let subfolders: &[_] = if cfg!(windows) { &["bin", "bin/x64"] } else { &["lib64", "lib"] };
+    // The empty folder leaves the search to the system's loader.
+    let mut folders = vec![PathBuf::new()];
+    folders.extend(folders_from_env(&["CUDA_HOME", "CUDA_PATH"], subfolders));
+    let files = if cfg!(windows) {
+        majors.map(|major| format!("nvrtc64_{major}0_0.dll")).to_vec()
+    } else {
+        folders.push("/usr/local/cuda/lib64".into());
+        let versioned = majors.map(|major| format!("libnvrtc.so.{major}"));
+        versioned.into_iter().chain(["libnvrtc.so".into()]).collect()
+    };
+    files.iter().flat_map(|file| folders.iter().map(move |folder| folder.join(file))).collect()
+}
+
+/// NVRTC asks the system's loader for its companion by name, which does not look beside NVRTC.
+/// Loading it first makes the name known. If that fails, the compiler's log will say so.
+unsafe fn load_builtins(nvrtc: &Path, major: c_int, minor: c_int) {
+    let file = if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    };
+    // SAFETY: the file is part of the caller's NVRTC.
+    let _ = unsafe { Library::open("NVRTC's builtins", [nvrtc.with_file_name(file)], REMEDY) };
+}
+
+entry_points! {
+    struct Queries like sys -> Refusal;
+    required {
+        fn nvrtcVersion(major: *mut c_int, minor: *mut c_int);
+        fn nvrtcGetNumSupportedArchs(count: *mut c_int);
+        fn nvrtcGetSupportedArchs(architectures: *mut c_int);
+    }
+    optional {}
+}
+
+struct Refusal {
+    call: &'static str,
+    code: c_int,
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { call, code }: Refusal) -> Self {
+        let failure = Failure { call, code, name: None, description: None };
+        failure.into_error(ErrorKind::Unavailable, REMEDY)
+    }
+}

@@ -1,0 +1,173 @@
+//! Drivers that are missing, old or strange, each in a process of its own.
+#![cfg(target_os = "linux")]
+
+mod child;
+
+use std::fs;
+use std::process::Command;
+
+use streamfence_backend_cuda::{CudaBackend, devices};
+use streamfence_core::backend::support::Library;
+use streamfence_core::backend::{ComputeBackend, RawEvent};
+use streamfence_core::{Error, ErrorKind};
+use tempfile::TempDir;
+
+fn library_folder(command: &mut Command) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    command.env("LD_LIBRARY_PATH", folder.path());
+    folder
+}
+
+/// Runs `body` over a driver whose `cuInit` returns `init`, and that lacks some functions.
+fn with_driver(init: i32, lacking: &[&str], body: impl FnOnce()) {
+    let build = |command: &mut Command| {
+        let folder = library_folder(command);
+        let mut source = include_str!("fake_driver.c").to_owned();
+        let declared = include_str!("../src/api.rs").split("fn cu").skip(1);
+        let names = declared.map(|rest| format!("cu{}", rest.split('(').next().unwrap()));
+        for name in names.chain(["cuGetErrorString".into()]) {
+            if !source.contains(&format!("int {name}(")) && !lacking.contains(&&*name) {
+                source += &format!("int {name}() {{ return 0; }}\n");
+            }
+        }
+        fs::write(folder.path().join("fake.c"), source).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", "fake.c", "-o", "libcuda.so.1"]).current_dir(&folder);
+        assert!(cc.arg(format!("-DINIT_STATUS={init}")).status().unwrap().success());
+        folder
+    };
+    child::isolated(build, body);
+}
+
+fn counter(name: &str) -> i32 {
+    // SAFETY: this is the fake, and both of its counters have this signature.
+    unsafe {
+        let fake = Library::open("the fake", ["libcuda.so.1".into()], "").unwrap();
+        fake.function::<extern "C" fn() -> i32>(name).unwrap()()
+    }
+}
+
+#[track_caller]
+fn expect(error: &Error, kind: ErrorKind, words: &[&str]) {
+    assert_eq!(error.kind(), kind, "{error}");
+    assert!(words.iter().all(|word| error.message().contains(word)), "{error}");
+}
+
+#[test]
+fn a_driver_that_does_not_load_says_what_was_tried_and_what_is_needed() {
+    // Empty files hide any real driver on this machine.
+    let hide = |command: &mut Command| {
+        let folder = library_folder(command);
+        for name in ["libcuda.so.1", "libcuda.so"] {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
+        folder
+    };
+    child::isolated(hide, || {
+        for error in [devices().unwrap_err(), CudaBackend::new(0).unwrap_err()] {
+            expect(&error, ErrorKind::Unavailable, &["libcuda.so.1", "too short", "CUDA 12.0"]);
+        }
+    });
+}
+
+#[test]
+fn a_missing_symbol_is_named() {
+    with_driver(0, &["cuGraphLaunch"], || {
+        expect(&devices().unwrap_err(), ErrorKind::Unavailable, &["`cuGraphLaunch`", "CUDA 12.0"]);
+    });
+}
+
+#[test]
+fn symbols_after_cuda_12_0_are_optional() {
+    let newer = [
+        "cuFuncGetName",
+        "cuFuncGetParamInfo",
+        "cuFuncLoad",
+        "cuModuleEnumerateFunctions",
+        "cuModuleGetFunctionCount",
+    ];
+    with_driver(0, &newer, || {
+        let backend = CudaBackend::new(0).unwrap();
+        assert!(!backend.info().capabilities.checks_arguments);
+        // SAFETY: the fake reads no image and no handle.
+        let kernel = unsafe { backend.find_kernel(backend.load_module(b".version").unwrap(), "k") };
+        assert_eq!(kernel.unwrap().parameters, None);
+    });
+}
+
+#[test]
+fn a_driver_with_no_device_is_unavailable() {
+    with_driver(100, &[], || {
+        let error = devices().unwrap_err();
+        expect(&error, ErrorKind::Unavailable, &["cuInit", "CUDA_ERROR_NO_DEVICE", "nvidia-smi"]);
+        assert_eq!(error.native_code(), Some(100));
+    });
+}
+
+#[test]
+fn each_status_keeps_its_code_even_if_nobody_knows_it() {
+    with_driver(0, &[], || {
+        let backend = CudaBackend::new(0).unwrap();
+        // SAFETY: the fake returns the handle as its status.
+        let query = |code: i32| unsafe { backend.query_event(RawEvent(code as u64)) };
+        assert!(query(0).unwrap() && !query(600).unwrap());
+        for (code, kind, words) in [
+            (700, ErrorKind::DeviceLost, "CUDA_ERROR_ILLEGAL_ADDRESS (700)"),
+            (2, ErrorKind::OutOfMemory, "(2)"),
+            (31337, ErrorKind::Driver, "unknown status (31337)"),
+            (-5, ErrorKind::Driver, "unknown status (-5)"),
+        ] {
+            let error = query(code).unwrap_err();
+            expect(&error, kind, &["cuEventQuery", words]);
+            assert_eq!(error.native_code(), Some(code));
+        }
+    });
+}
+
+#[test]
+fn only_an_open_device_holds_a_context() {
+    with_driver(0, &[], || {
+        assert_eq!(devices().unwrap()[1].to_string(), "cuda:1 (Fake)");
+        expect(&CudaBackend::new(2).unwrap_err(), ErrorKind::Unavailable, &["cuda:2", "cuda:1"]);
+        assert_eq!(counter("fake_retained"), 0);
+        let backend = CudaBackend::new(1).unwrap();
+        assert_eq!(counter("fake_retained"), 1);
+        drop(backend);
+        assert_eq!(counter("fake_retained"), 0);
+    });
+}
+
+#[test]
+fn each_call_runs_in_its_own_context_and_restores_the_threads() {
+    with_driver(0, &[], || {
+        let backends = [0, 1].map(|index| CudaBackend::new(index).unwrap());
+        let seen = |index: usize| backends[index].create_stream(&Default::default()).unwrap().0;
+        assert_eq!((seen(0), seen(1), counter("fake_depth")), (16, 17, 0));
+        backends[0].attach_thread();
+        assert_eq!((seen(1), seen(0), counter("fake_depth")), (17, 16, 1));
+    });
+}
+
+#[test]
+fn memory_works_without_a_pool_and_is_bounded_by_the_device() {
+    with_driver(0, &[], || {
+        let backend = CudaBackend::new(0).unwrap();
+        assert_eq!(backend.allocate(5 << 30).unwrap().0, 5 << 30);
+        expect(&backend.allocate(1 << 40).unwrap_err(), ErrorKind::OutOfMemory, &["8589934592"]);
+    });
+}
+
+#[test]
+fn a_fork_after_listing_is_refused_by_name() {
+    with_driver(0, &[], || {
+        assert!(child::holds_after_fork(|| CudaBackend::new(0).is_ok()));
+        let backend = CudaBackend::new(0).unwrap();
+        assert!(child::holds_after_fork(|| {
+            let errors = [CudaBackend::new(0).unwrap_err(), backend.allocate(1).unwrap_err()];
+            errors
+                .iter()
+                .all(|e| e.kind() == ErrorKind::Unavailable && e.message().contains("fork"))
+        }));
+        backend.allocate(1).unwrap();
+    });
+}

@@ -1,0 +1,22 @@
+//! Parts for a back end over a vendor's driver. The CUDA and HIP back ends are built from them.
+//!
+//! - [`Library`] and [`entry_points!`] load a driver at run time, with no way to panic.
+//! - [`PerProcess`] holds a loaded driver, and refuses it to a forked child.
+//! - [`RuntimeCompiler`] drives a compiler with NVRTC's interface, and adds the portable prelude.
+//! - [`Image`] checks a module before a driver reads it without knowing its length.
+
+mod compiler;
+mod errors;
+mod image;
+mod library;
+mod per_process;
+mod prelude;
+
+pub use compiler::{Program, RuntimeCompiler};
+pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large};
+pub use image::{Image, bad_image, check_elf};
+pub use library::{Library, c_text, folders_from_env, written};
+pub use per_process::PerProcess;
+
+#[doc(inline)]
+pub use crate::__entry_points as entry_points;
