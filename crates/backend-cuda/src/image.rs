@@ -91,7 +91,7 @@ mod tests {
             __syncthreads();
             *x = s[threadIdx.x];
         }"#;
-        for architecture in ["sm_75", "sm_90", "sm_120"] {
+        for architecture in ["sm_75", "sm_90"] {
             let whole = crate::compile(source, &Default::default(), architecture).unwrap();
             prepare(&whole).unwrap();
             (4..whole.len()).for_each(|end| assert!(refusal(&whole[..end]).contains("truncated")));

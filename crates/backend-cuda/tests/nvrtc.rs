@@ -57,12 +57,12 @@ fn a_device_too_new_gets_ptx_and_one_too_old_an_error() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn a_source_may_declare_the_preludes_names_itself() {
-    let header = "typedef long long int64_t;\nusing int8_t = char;\n#define INFINITY 1e30f";
+    let header = "typedef long int64_t;\nusing int8_t = char;\n#define INFINITY 1e30f";
     let source = r#"#include "own.h"
-        typedef unsigned long long uint64_t;
+        typedef unsigned long uint64_t; __device__ int16_t unrelated;
         typedef unsigned int uint32_t;
         extern "C" __global__ void k(uint64_t* x, int64_t y, int8_t z, uint16_t w) {
-            atomicAdd(x, y + z + w);
+            atomicAdd((unsigned long long*)x, y + z + w);
         }"#;
     assert!(ptx(source, &CompileOptions::default().header("own.h", header)).contains("atom"));
 }
@@ -82,9 +82,10 @@ fn the_log_has_the_users_file_and_line() {
 #[ignore = "needs NVRTC"]
 fn macros_headers_and_options_reach_the_compiler() {
     let source = "#include <sub/a.h>\n#include \"empty.h\"\n\
-                  extern \"C\" __global__ void NAME(float* x) { x[0] = sinf(x[1]); x[2] = SUM; }";
+                  extern \"C\" __global__ void NAME(T* x) { x[0] = sinf(x[1]); x[2] = SUM; }";
     let options = (CompileOptions::default().header("empty.h", ""))
         .header("sub/a.h", "#define NAME from_header")
+        .define("T", "float")
         .define("SUM", "fmaxf(1.0f, 1.0f + 1.0f)");
     let exact = ptx(source, &options);
     assert!(exact.contains("from_header") && exact.contains("1073741824"), "{exact}");

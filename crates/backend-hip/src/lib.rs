@@ -1,1 +1,33 @@
-//! The HIP back end of streamfence.
+//! The HIP back end of streamfence, for AMD GPUs on Linux with ROCm 6.0 or later.
+//!
+//! **It has not run on AMD hardware.** `docs/backends.md` lists the evidence that there is.
+//!
+//! - **Nothing is linked.** HIP and hiprtc are loaded at run time, into one table of entry points
+//!   with `cubecl-hip-sys`'s types. A missing library or symbol is an error.
+//! - **The current device** of a thread is the same after each call as before it.
+//! - **A sleeper has an event of its own**, since HIP locks an event while a thread waits for it.
+//! - **Chains are tried before they are used**, when a process first opens a device.
+//! - **Kernels keep CUDA's names**, through a prelude, on wavefronts of 32 and 64.
+//!
+//! ```
+//! match streamfence_backend_hip::devices() {
+//!     Ok(devices) => println!("{} AMD GPUs", devices.len()),
+//!     Err(reason) => println!("no HIP here: {reason}"),
+//! }
+//! ```
+
+mod api;
+mod backend;
+mod chain;
+mod compile;
+mod device;
+mod event;
+mod image;
+mod memory;
+mod module;
+mod status;
+mod stream;
+
+pub use backend::HipBackend;
+pub use compile::compile;
+pub use device::devices;

@@ -75,7 +75,7 @@ impl RuntimeCompiler {
     }
 
     /// Compiles `source` after the shared prelude and the vendor's own. The compiler gets `flags`,
-    /// then the macros and options of `options`.
+    /// then those of `options`.
     pub fn compile(
         &self,
         prelude: &str,
@@ -83,12 +83,14 @@ impl RuntimeCompiler {
         options: &CompileOptions,
         flags: &[String],
     ) -> Result<Program<'_>> {
-        let defines = options.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
-        let flags = flags.iter().cloned().chain(defines).chain(options.options.iter().cloned());
+        // The one macro that is meant for the compiler's built-in header.
+        let no_asserts = options.defines.iter().any(|(name, _)| name == "NDEBUG");
+        let flags = flags.iter().chain(&options.options).cloned();
+        let flags = flags.chain(no_asserts.then(|| "-DNDEBUG".into()));
         let flags = CStrings::new("an option", flags)?;
         let mut prelude = Prelude::new(prelude);
         loop {
-            let program = self.create(prelude.before(source, &options.name), options)?;
+            let program = self.create(prelude.before(source, options), options)?;
             // SAFETY: the program is live, and the array has that many C strings.
             let code = unsafe { (self.compile)(program.handle, flags.count(), flags.as_ptr()) };
             if code == 0 {

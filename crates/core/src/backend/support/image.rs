@@ -67,3 +67,13 @@ pub fn check_elf(image: &Image, machine: u16, what: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// The contents of an ELF file's first note with that owner and type.
+pub fn elf_note<'a>(image: &'a Image, owner: &str, kind: u32) -> Option<&'a [u8]> {
+    let (bytes, order) = (image.bytes(), LittleEndian);
+    let segments = FileHeader64::<LittleEndian>::parse(bytes).ok()?.program_headers(order, bytes);
+    (segments.ok()?.iter().filter_map(|segment| segment.notes(order, bytes).ok()?))
+        .flat_map(|notes| notes.map_while(Result::ok))
+        .find(|note| note.name() == owner.as_bytes() && note.n_type(order).0 == kind)
+        .map(|note| note.desc())
+}

@@ -4,7 +4,9 @@
 //! - [`PerProcess`] holds a loaded driver, and refuses it to a forked child.
 //! - [`RuntimeCompiler`] drives a compiler with NVRTC's interface, and adds the portable prelude.
 //! - [`Image`] checks a module before a driver reads it without knowing its length.
+//! - [`chains_work`] tries chains on a driver that nobody has tested them on.
 
+mod chain_check;
 mod compiler;
 mod errors;
 mod image;
@@ -12,9 +14,10 @@ mod library;
 mod per_process;
 mod prelude;
 
+pub use chain_check::chains_work;
 pub use compiler::{Program, RuntimeCompiler};
 pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large};
-pub use image::{Image, bad_image, check_elf};
+pub use image::{Image, bad_image, check_elf, elf_note};
 pub use library::{Library, c_text, folders_from_env, written};
 pub use per_process::PerProcess;
 

@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-/// `<stdint.h>` as the host has it, so that toolkit headers agree.
+use crate::CompileOptions;
+
+/// The wide ones are `long long`, as the atomic functions and the compilers' own headers have them.
 const TYPES: [(&str, &str); 8] = [
     ("int8_t", "signed char"),
     ("uint8_t", "unsigned char"),
@@ -10,49 +12,68 @@ const TYPES: [(&str, &str); 8] = [
     ("uint16_t", "unsigned short"),
     ("int32_t", "int"),
     ("uint32_t", "unsigned int"),
-    ("int64_t", if cfg!(windows) { "long long" } else { "long" }),
-    ("uint64_t", if cfg!(windows) { "unsigned long long" } else { "unsigned long" }),
+    ("int64_t", "long long"),
+    ("uint64_t", "unsigned long long"),
 ];
 
 /// The text that goes before a source.
 ///
 /// Sources written for a run-time compiler often declare the integer types themselves, and not all
-/// alike. Only the compiler can tell whether one does, so a type is left out once a log says so.
+/// alike. Only the compiler can tell whether one does, so a type gives way once a log says so.
 pub(super) struct Prelude<'a> {
     vendor: &'a str,
-    types: Vec<(&'static str, &'static str)>,
+    left_to_source: Vec<&'static str>,
 }
 
 impl<'a> Prelude<'a> {
     pub(super) fn new(vendor: &'a str) -> Self {
-        Self { vendor, types: TYPES.to_vec() }
+        Self { vendor, left_to_source: Vec::new() }
     }
 
-    /// The whole program. Its log counts lines from the start of `source`, under `name`.
-    pub(super) fn before(&self, source: &str, name: &str) -> String {
-        let mut text = String::from("#line 1 \"streamfence prelude\"\n");
-        for (name, meaning) in &self.types {
-            let _ = writeln!(text, "typedef {meaning} {name};");
+    /// The whole program. Its log counts lines from the start of `source`, under the user's name.
+    pub(super) fn before(&self, source: &str, options: &CompileOptions) -> String {
+        let mut text = format!("#line 1 \"streamfence prelude\"\n{}\n", self.vendor);
+        for (name, meaning) in TYPES {
+            // Renaming also gets round a declaration in the compiler's built-in header.
+            let _ = match self.left_to_source.contains(&name) {
+                true => writeln!(text, "#define {name} source_{name}"),
+                false => writeln!(text, "typedef {meaning} {name};"),
+            };
         }
-        let name = name.replace('\\', "\\\\").replace('"', "\\\"").replace(char::is_control, " ");
-        let _ = write!(text, "{}\n#line 1 \"{name}\"\n{source}\n", self.vendor);
+        // As options, macros such as `T` or `N` would rewrite that header's templates.
+        text += "#line 1 \"macros\"\n";
+        for (name, value) in &options.defines {
+            let value = value.replace(['\r', '\n'], " ");
+            let _ = writeln!(text, "#undef {name}\n#define {name} {value}\n");
+        }
+        let name = options.name.replace('\\', "\\\\").replace('"', "\\\"");
+        let _ = writeln!(text, "#line 1 \"{}\"\n{source}", name.replace(char::is_control, " "));
         text
     }
 
-    /// Leaves out the types that `log` says were declared twice, and tells whether there were any.
+    /// Gives up the types that `log` says were declared twice, and tells whether there were any.
     pub(super) fn give_way(&mut self, log: &str) -> bool {
-        let clashes = |line: &&str| {
-            ["redeclaration", "redefinition", "already been declared", "conflicts", "ambiguous"]
-                .iter()
-                .any(|phrase| line.contains(phrase))
-        };
-        // The name is in the message or in the source line that follows it.
-        let lines: Vec<&str> = log.lines().chain([""]).collect();
-        let words: Vec<&str> = (lines.windows(2).filter(|pair| clashes(&pair[0])).flatten())
-            .flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'))
-            .collect();
-        let before = self.types.len();
-        self.types.retain(|(name, _)| !words.contains(name));
-        self.types.len() < before
+        const CLASHES: [&str; 4] = ["redeclaration", "redefinition", "already been", "conflicts"];
+        let before = self.left_to_source.len();
+        for (message, excerpt) in log.lines().zip(log.lines().skip(1).chain([""])) {
+            if !CLASHES.iter().any(|phrase| message.contains(phrase)) {
+                continue;
+            }
+            for (name, _) in TYPES {
+                let named = message.contains(&format!("\"{name}\"")) || declares(excerpt, name);
+                if named && !self.left_to_source.contains(&name) {
+                    self.left_to_source.push(name);
+                }
+            }
+        }
+        self.left_to_source.len() > before
     }
+}
+
+/// Whether the line has `name` where a `typedef` or a `using` puts the new name.
+fn declares(line: &str, name: &str) -> bool {
+    line.match_indices(name).any(|(at, _)| {
+        line[..at].ends_with([' ', '\t', ':'])
+            && line[at + name.len()..].trim_start().starts_with([';', '='])
+    })
 }

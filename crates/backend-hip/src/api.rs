@@ -1,0 +1,112 @@
+//! The runtime's entry points: <https://rocm.docs.amd.com/projects/HIP/en/latest/>.
+//!
+//! `cubecl-hip-sys`'s own functions abort on a missing symbol, look it up on every call, and miss a
+//! library that has only a versioned name. So we take its types, and call through our own table.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use cubecl_hip_sys::{self as sys, *};
+use streamfence_core::backend::support::{Library, PerProcess, entry_points, folders_from_env};
+use streamfence_core::{ErrorKind, Result};
+
+use crate::status::{Lookup, Status};
+
+pub(crate) const REMEDY: &str = "install ROCm 6.0 or later, and set ROCM_PATH to its folder";
+
+pub(crate) static RUNTIME: PerProcess<Api> = PerProcess::new("HIP");
+/// `hipGetErrorName` and `hipGetErrorString`, which a failure to start needs too.
+pub(crate) static NAMES: OnceLock<[Lookup; 2]> = OnceLock::new();
+
+/// Where ROCm's library `name` may be. A folder that the user chose comes before any version.
+pub(crate) fn candidates(name: &str) -> Vec<PathBuf> {
+    let mut folders = folders_from_env(&["ROCM_PATH", "HIP_PATH"], &["lib", ""]);
+    // The empty folder leaves the search to the system's loader.
+    folders.extend([PathBuf::new(), "/opt/rocm/lib".into()]);
+    let files = ["", ".7", ".6"].map(|version| format!("lib{name}.so{version}"));
+    folders.iter().flat_map(|folder| files.iter().map(|file| folder.join(file))).collect()
+}
+
+/// Loads and initialises the runtime, once.
+pub(crate) fn api() -> Result<&'static Api> {
+    // SAFETY: these files are AMD's runtime, whose functions have the signatures that we declare.
+    RUNTIME.get_or_start(|| unsafe {
+        let library = Library::open("the HIP runtime", candidates("amdhip64"), REMEDY)?;
+        let api = Api::resolve(&library)?;
+        let names = [library.function("hipGetErrorName")?, library.function("hipGetErrorString")?];
+        NAMES.get_or_init(|| names);
+        // Any call starts the runtime, and this one gives the plainest reason for a failure.
+        api.hipGetDeviceCount(&mut 0).map_err(|status| status.as_kind(ErrorKind::Unavailable))?;
+        Ok(api)
+    })
+}
+
+entry_points! {
+    /// All of these are in ROCm 6.0, which is the first to have `hipGetDevicePropertiesR0600`.
+    pub(crate) struct Api like sys -> Status;
+    required {
+        fn hipRuntimeGetVersion(version: *mut c_int);
+        fn hipGetDeviceCount(count: *mut c_int);
+        fn hipGetDevicePropertiesR0600(properties: *mut hipDeviceProp_tR0600, device: c_int);
+        fn hipDeviceGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+        fn hipGetDevice(device: *mut c_int);
+        fn hipSetDevice(device: c_int);
+
+        fn hipStreamCreateWithPriority(stream: *mut hipStream_t, flags: c_uint, priority: c_int);
+        fn hipStreamSynchronize(stream: hipStream_t);
+        fn hipStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
+        fn hipStreamDestroy(stream: hipStream_t);
+
+        fn hipEventCreateWithFlags(event: *mut hipEvent_t, flags: c_uint);
+        fn hipEventRecord(event: hipEvent_t, stream: hipStream_t);
+        fn hipEventQuery(event: hipEvent_t);
+        fn hipEventSynchronize(event: hipEvent_t);
+        fn hipEventDestroy(event: hipEvent_t);
+
+        fn hipMemPoolCreate(pool: *mut hipMemPool_t, properties: *const hipMemPoolProps);
+        fn hipMemPoolTrimTo(pool: hipMemPool_t, keep: usize);
+        fn hipMemPoolDestroy(pool: hipMemPool_t);
+        fn hipMallocFromPoolAsync(
+            memory: *mut *mut c_void, bytes: usize, pool: hipMemPool_t, stream: hipStream_t,
+        );
+        fn hipFreeAsync(memory: *mut c_void, stream: hipStream_t);
+        fn hipMalloc(memory: *mut *mut c_void, bytes: usize);
+        fn hipFree(memory: *mut c_void);
+        fn hipMemGetInfo(free: *mut usize, total: *mut usize);
+        fn hipHostMalloc(memory: *mut *mut c_void, bytes: usize, flags: c_uint);
+        fn hipHostFree(memory: *mut c_void);
+
+        fn hipMemcpyHtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
+        fn hipMemcpyDtoHAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
+        fn hipMemcpyDtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
+        fn hipMemsetD8Async(to: *mut c_void, value: u8, count: usize, stream: hipStream_t);
+        fn hipMemsetD16Async(to: *mut c_void, value: u16, count: usize, stream: hipStream_t);
+        fn hipMemsetD32Async(to: *mut c_void, value: c_int, count: usize, stream: hipStream_t);
+
+        fn hipModuleLoadData(module: *mut hipModule_t, image: *const c_void);
+        fn hipModuleGetFunction(kernel: *mut hipFunction_t, of: hipModule_t, name: *const c_char);
+        fn hipModuleUnload(module: hipModule_t);
+        fn hipFuncGetAttribute(value: *mut c_int, which: hipFunction_attribute, of: hipFunction_t);
+        fn hipModuleLaunchKernel(
+            kernel: hipFunction_t,
+            blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            threads_x: c_uint, threads_y: c_uint, threads_z: c_uint,
+            shared: c_uint, stream: hipStream_t, args: *mut *mut c_void, extra: *mut *mut c_void,
+        );
+
+        fn hipGraphCreate(graph: *mut hipGraph_t, flags: c_uint);
+        fn hipGraphAddKernelNode(
+            node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t,
+            count: usize, launch: *const hipKernelNodeParams,
+        );
+        fn hipGraphInstantiateWithFlags(executable: *mut hipGraphExec_t, of: hipGraph_t, flags: u64);
+        fn hipGraphExecKernelNodeSetParams(
+            executable: hipGraphExec_t, node: hipGraphNode_t, launch: *const hipKernelNodeParams,
+        );
+        fn hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
+        fn hipGraphExecDestroy(executable: hipGraphExec_t);
+        fn hipGraphDestroy(graph: hipGraph_t);
+    }
+    optional {}
+}

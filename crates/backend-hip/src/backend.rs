@@ -1,0 +1,218 @@
+//! The back end: each method makes the device current and hands over to the runtime.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::{Mutex, PoisonError};
+
+use streamfence_core::backend::support::{chains_work, too_large};
+use streamfence_core::backend::*;
+use streamfence_core::{CompileOptions, DeviceInfo, ErrorKind, Result, StreamOptions};
+
+use crate::device::Context;
+use crate::event::Event;
+use crate::memory::{self, Pool};
+use crate::module::Module;
+use crate::status::OUT_OF_MEMORY;
+use crate::stream;
+
+/// One AMD GPU.
+#[derive(Debug)]
+pub struct HipBackend {
+    context: Context,
+    pool: Option<Pool>,
+}
+
+impl HipBackend {
+    /// Opens the device at `index` in [`devices`](crate::devices).
+    ///
+    /// The first opening of a device in a process compiles and runs a short trial of chains.
+    /// Batching is off if they fail it, or if there is no hiprtc.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](ErrorKind::Unavailable) if there is no usable runtime or no such device, or
+    /// in a fork of a process that had started HIP.
+    pub fn new(index: usize) -> Result<Self> {
+        let context = Context::new(index)?;
+        let mut backend = Self { pool: Pool::new(&context), context };
+        backend.context.info.capabilities.batching = backend.try_chains()?;
+        Ok(backend)
+    }
+
+    fn try_chains(&self) -> Result<bool> {
+        static VERDICTS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+        let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&verdict) = verdicts.get(&self.context.info.index) {
+            return Ok(verdict);
+        }
+        let verdict = match chains_work(self, &self.context) {
+            Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
+            // That says nothing about chains, so the next opening tries again.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(false),
+            outcome => outcome.unwrap_or(false),
+        };
+        verdicts.insert(self.context.info.index, verdict);
+        Ok(verdict)
+    }
+}
+
+impl Drop for HipBackend {
+    fn drop(&mut self) {
+        if let Some(pool) = &self.pool {
+            // SAFETY: this is the pool's last use.
+            let _ = self.context.with(|api| unsafe { pool.destroy(api) });
+        }
+    }
+}
+
+// SAFETY: each method is the runtime's call of the same meaning, and the runtime is thread-safe.
+// A `RawEvent` is a boxed `Event`, and a `RawModule` a boxed `Module`.
+unsafe impl ComputeBackend for HipBackend {
+    fn info(&self) -> DeviceInfo {
+        self.context.info.clone()
+    }
+
+    fn attach_thread(&self) {
+        self.context.attach();
+    }
+
+    fn create_stream(&self, options: &StreamOptions) -> Result<RawStream> {
+        self.context.with(|api| stream::create(api, options))
+    }
+
+    unsafe fn synchronize_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.context.with(|api| unsafe { api.hipStreamSynchronize(stream.as_ptr()) })
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: this is the stream's last use.
+        self.context.with(|api| unsafe { api.hipStreamDestroy(stream.as_ptr()) })
+    }
+
+    fn create_event(&self, kind: EventKind) -> Result<RawEvent> {
+        let event = self.context.with(|api| Event::new(api, kind))?;
+        Ok(RawEvent::from_ptr(Box::into_raw(Box::new(event))))
+    }
+
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        // SAFETY: both are live.
+        self.context.with(|api| unsafe { Event::record(&*event.as_ptr(), api, stream) })
+    }
+
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the event is live.
+        self.context.with(|api| Event::query(unsafe { &*event.as_ptr() }, api))
+    }
+
+    unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: the event is live.
+        self.context.with(|api| Event::sleep(unsafe { &*event.as_ptr() }, api))
+    }
+
+    unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
+        // SAFETY: both are live.
+        self.context.with(|api| unsafe { Event::hold(&*event.as_ptr(), api, stream) })
+    }
+
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        // SAFETY: this is the box's last use.
+        let event: Box<Event> = unsafe { Box::from_raw(event.as_ptr()) };
+        self.context.with(|api| event.destroy(api))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<DevicePtr> {
+        match (self.context.info.total_memory, &self.pool) {
+            (all, _) if bytes > all => Err(too_large(bytes, all).with_native_code(OUT_OF_MEMORY)),
+            (_, Some(pool)) => self.context.with(|api| pool.allocate(api, bytes)),
+            (_, None) => self.context.with(|api| memory::allocate_plain(api, bytes)),
+        }
+    }
+
+    unsafe fn free(&self, memory: DevicePtr, _bytes: usize) -> Result<()> {
+        // SAFETY: the memory is from `allocate`, and its last use has finished.
+        self.context.with(|api| unsafe {
+            match &self.pool {
+                Some(pool) => pool.free(api, memory),
+                None => api.hipFree(memory.as_ptr()),
+            }
+        })
+    }
+
+    fn available_memory(&self) -> Result<usize> {
+        self.context.with(memory::available)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
+        self.context.with(|api| memory::allocate_pinned(api, bytes))
+    }
+
+    unsafe fn free_pinned(&self, memory: NonNull<u8>, _bytes: usize) -> Result<()> {
+        // SAFETY: the memory is from `hipHostMalloc`, and its last use has finished.
+        self.context.with(|api| unsafe { api.hipHostFree(memory.as_ptr().cast()) })
+    }
+
+    unsafe fn upload(
+        &self,
+        on: RawStream,
+        to: DevicePtr,
+        from: NonNull<u8>,
+        n: usize,
+    ) -> Result<()> {
+        let (to, from) = (to.as_ptr(), from.as_ptr().cast());
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.hipMemcpyHtoDAsync(to, from, n, on.as_ptr()) })
+    }
+
+    unsafe fn download(
+        &self,
+        on: RawStream,
+        to: NonNull<u8>,
+        from: DevicePtr,
+        n: usize,
+    ) -> Result<()> {
+        let (to, from) = (to.as_ptr().cast(), from.as_ptr());
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.hipMemcpyDtoHAsync(to, from, n, on.as_ptr()) })
+    }
+
+    unsafe fn copy(&self, on: RawStream, to: DevicePtr, from: DevicePtr, n: usize) -> Result<()> {
+        let (to, from) = (to.as_ptr(), from.as_ptr());
+        // SAFETY: both ranges stay valid until the copy has run.
+        self.context.with(|api| unsafe { api.hipMemcpyDtoDAsync(to, from, n, on.as_ptr()) })
+    }
+
+    unsafe fn fill(&self, on: RawStream, to: DevicePtr, pattern: Pattern, n: usize) -> Result<()> {
+        // SAFETY: the range is aligned, and stays valid until the fill has run.
+        self.context.with(|api| unsafe { stream::fill(api, on, to, pattern, n) })
+    }
+
+    fn compile(&self, source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
+        crate::compile(source, options, &self.context.info.architecture)
+    }
+
+    unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
+        // SAFETY: the caller vouches for the image's contents.
+        let module = unsafe { Module::load(&self.context, image) }?;
+        Ok(RawModule::from_ptr(Box::into_raw(Box::new(module))))
+    }
+
+    unsafe fn find_kernel(&self, module: RawModule, name: &str) -> Result<KernelInfo> {
+        // SAFETY: the module is live.
+        Module::find_kernel(unsafe { &*module.as_ptr() }, &self.context, name)
+    }
+
+    unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
+        // SAFETY: this is the last use of the box and of its kernels.
+        unsafe { Module::unload(*Box::from_raw(module.as_ptr()), &self.context) }
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
+        // SAFETY: the handles are live, and the arguments match the kernel.
+        self.context.with(|api| unsafe { stream::launch(api, stream, launch) })
+    }
+
+    fn chains(&self) -> Option<&dyn Chains> {
+        self.context.info.capabilities.batching.then_some(&self.context)
+    }
+}

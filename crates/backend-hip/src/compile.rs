@@ -1,0 +1,123 @@
+//! Compiling with hiprtc.
+//!
+//! An architecture that hiprtc does not know crashes the process. So we first ask comgr, the
+//! library through which it compiles.
+
+use std::ffi::{CString, c_char, c_int};
+
+use streamfence_core::backend::support::{Library, PerProcess, RuntimeCompiler, c_text};
+use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
+
+use crate::api::{REMEDY, candidates};
+
+const PRELUDE: &str = include_str!("prelude.cuh");
+const TRIPLE: &str = "amdgcn-amd-amdhsa--";
+const TARGET_FLAGS: [&str; 2] = ["--offload-arch", "--gpu-architecture"];
+/// What NVRTC's fast maths does. `-ffast-math` would also assume that there are no infinities.
+const FAST_MATH: [&str; 3] = [
+    "-fapprox-func",
+    "-fgpu-flush-denormals-to-zero",
+    "-fno-hip-fp32-correctly-rounded-divide-sqrt",
+];
+
+/// Compiles CUDA C into a code object for an architecture such as `gfx942` or `gfx90a:xnack-`,
+/// with no GPU.
+///
+/// # Errors
+///
+/// [`Compile`](ErrorKind::Compile) with the log, [`Unavailable`](ErrorKind::Unavailable) without
+/// hiprtc, and [`InvalidArgument`](ErrorKind::InvalidArgument) for an architecture that this ROCm
+/// does not know.
+pub fn compile(source: &str, options: &CompileOptions, architecture: &str) -> Result<Vec<u8>> {
+    static HIPRTC: PerProcess<(RuntimeCompiler, Targets)> = PerProcess::new("hiprtc");
+    // SAFETY: these files are hiprtc, whose interface is NVRTC's, and its comgr.
+    let (compiler, targets) = HIPRTC.get_or_start(|| unsafe {
+        let library = Library::open("hiprtc", candidates("hiprtc"), REMEDY)?;
+        let targets = Targets::beside(&library)?;
+        Ok((RuntimeCompiler::new(library, "hiprtc", &["Code"])?, targets))
+    })?;
+    let mut flags = vec!["-std=c++17".to_owned()];
+    let chosen: Vec<_> = (options.options.iter())
+        .filter_map(|option| TARGET_FLAGS.iter().find_map(|flag| option.strip_prefix(flag)))
+        .collect();
+    for target in &chosen {
+        targets.check(target.strip_prefix('=').unwrap_or_default())?;
+    }
+    if chosen.is_empty() {
+        targets.check(architecture)?;
+        flags.push(format!("--offload-arch={architecture}"));
+    }
+    if options.fast_math {
+        flags.extend(FAST_MATH.map(String::from));
+    }
+    compiler.compile(PRELUDE, source, options, &flags)?.output("Code")
+}
+
+/// comgr's table of architectures. Each function returns zero for success.
+struct Targets {
+    count: unsafe extern "C" fn(*mut usize) -> c_int,
+    name: unsafe extern "C" fn(usize, *mut *const c_char) -> c_int,
+    describe: unsafe extern "C" fn(*const c_char, *mut Metadata) -> c_int,
+    release: unsafe extern "C" fn(Metadata) -> c_int,
+}
+
+#[repr(C)]
+struct Metadata(u64);
+
+impl Targets {
+    unsafe fn beside(hiprtc: &Library) -> Result<Self> {
+        let files = ["", ".3", ".2"].map(|version| format!("libamd_comgr.so{version}"));
+        let beside = files.iter().map(|file| hiprtc.path().with_file_name(file));
+        // SAFETY: these files are comgr, and the signatures are those of `amd_comgr.h`.
+        unsafe {
+            let comgr = Library::open("comgr", beside.chain(files.iter().map(Into::into)), REMEDY)?;
+            Ok(Self {
+                count: comgr.function("amd_comgr_get_isa_count")?,
+                name: comgr.function("amd_comgr_get_isa_name")?,
+                describe: comgr.function("amd_comgr_get_isa_metadata")?,
+                release: comgr.function("amd_comgr_destroy_metadata")?,
+            })
+        }
+    }
+
+    fn check(&self, architecture: &str) -> Result<()> {
+        let known = self.known();
+        let mut parts = architecture.split(':');
+        let listed = parts.next().is_some_and(|base| known.iter().any(|name| name == base));
+        // Each mode at most once, and in the order that the runtime writes them.
+        let modes: Vec<_> = parts.map(|mode| mode.strip_suffix(['+', '-'])).collect();
+        let well_formed = matches!(
+            modes[..],
+            [] | [Some("sramecc" | "xnack")] | [Some("sramecc"), Some("xnack")]
+        );
+        if listed && well_formed && self.has_modes(architecture) {
+            return Ok(());
+        }
+        let message = format!(
+            "this ROCm cannot compile for `{architecture}`; install a newer one, or choose from {}",
+            known.join(", ")
+        );
+        Err(Error::new(ErrorKind::InvalidArgument, message))
+    }
+
+    fn known(&self) -> Vec<String> {
+        let (mut count, mut name) = (0, std::ptr::null());
+        // SAFETY: comgr writes a count, and a static string for each index below it.
+        unsafe {
+            (self.count)(&mut count);
+            (0..count)
+                .filter_map(|index| ((self.name)(index, &mut name) == 0).then(|| c_text(name))?)
+                .filter_map(|name| Some(name.strip_prefix(TRIPLE)?.to_owned()))
+                .collect()
+        }
+    }
+
+    fn has_modes(&self, architecture: &str) -> bool {
+        let Ok(name) = CString::new(format!("{TRIPLE}{architecture}")) else { return false };
+        let mut metadata = Metadata(0);
+        // SAFETY: comgr reads a C string, and writes a handle that we release once.
+        unsafe {
+            (self.describe)(name.as_ptr(), &mut metadata) == 0 && (self.release)(metadata) == 0
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Devices, and keeping the right one current.
+
+use std::cell::Cell;
+use std::ffi::{c_char, c_int};
+
+use streamfence_core::backend::support::{no_such_device, written};
+use streamfence_core::{DeviceInfo, Result};
+
+use crate::api::{Api, RUNTIME, api};
+use crate::status::Status;
+
+thread_local! {
+    /// The device that is current for good on a server's thread.
+    static ATTACHED: Cell<Option<c_int>> = const { Cell::new(None) };
+}
+
+/// Lists the HIP devices, without opening any.
+///
+/// Whether a device batches launches is decided when it is opened; the list assumes that it will.
+///
+/// # Errors
+///
+/// [`Unavailable`](streamfence_core::ErrorKind::Unavailable) without a usable runtime or device,
+/// with the files that were tried and what to install.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    (0..count(api()?)?).map(|index| Ok(Context::new(index)?.info)).collect()
+}
+
+fn count(api: &Api) -> Result<usize> {
+    // SAFETY: the runtime writes an integer.
+    Ok(unsafe { written(|count| api.hipGetDeviceCount(count)) }?.max(0) as usize)
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|&c| c as u8).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// One device. HIP has no context to hold: each thread just has a current device.
+#[derive(Debug)]
+pub(crate) struct Context {
+    api: &'static Api,
+    pub(crate) device: c_int,
+    pub(crate) info: DeviceInfo,
+    pub(crate) has_pools: bool,
+}
+
+impl Context {
+    pub(crate) fn new(index: usize) -> Result<Self> {
+        let api = api()?;
+        let count = count(api)?;
+        if index >= count {
+            return Err(no_such_device("hip", index, count));
+        }
+        let (device, mut version, mut least, mut greatest) = (index as c_int, 0, 0, 0);
+        // SAFETY: the runtime writes integers, and a structure whose layout its name fixes.
+        let properties = unsafe {
+            api.hipRuntimeGetVersion(&mut version)?;
+            api.hipDeviceGetStreamPriorityRange(&mut least, &mut greatest)?;
+            written(|properties| api.hipGetDevicePropertiesR0600(properties, device))?
+        };
+        let mut info = DeviceInfo::new("hip", index, text(&properties.name));
+        // Code for `gfx90a` runs whatever modes follow in `gfx90a:sramecc+:xnack-`.
+        let target = text(&properties.gcnArchName);
+        info.architecture = target.split(':').next().unwrap_or_default().to_owned();
+        info.driver = format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100);
+        info.total_memory = properties.totalGlobalMem;
+        info.processors = properties.multiProcessorCount.cast_unsigned();
+        info.warp_size = properties.warpSize.cast_unsigned();
+        info.priorities = greatest..=least;
+        info.limits.grid = properties.maxGridSize.map(c_int::cast_unsigned);
+        info.limits.grid_threads = u32::MAX.into();
+        info.limits.block = properties.maxThreadsDim.map(c_int::cast_unsigned);
+        info.limits.threads_per_block = properties.maxThreadsPerBlock.cast_unsigned();
+        // There is no opting in to more, and the field for it may be zero.
+        info.limits.shared_bytes = properties.sharedMemPerBlock;
+        info.capabilities.batching = true;
+        info.capabilities.checks_arguments = true;
+        Ok(Self { api, device, info, has_pools: properties.memoryPoolsSupported != 0 })
+    }
+
+    /// Makes the device current on this thread for good. If that fails, each call still does.
+    pub(crate) fn attach(&self) {
+        // SAFETY: the call takes only an integer.
+        if RUNTIME.check().is_ok() && unsafe { self.api.hipSetDevice(self.device) }.is_ok() {
+            ATTACHED.set(Some(self.device));
+        }
+    }
+
+    /// Makes runtime calls with the device current, and puts the thread's own back afterwards.
+    #[inline]
+    pub(crate) fn with<T>(&self, calls: impl FnOnce(&Api) -> Result<T, Status>) -> Result<T> {
+        RUNTIME.check()?;
+        let _switched = if ATTACHED.get() == Some(self.device) { None } else { self.switch()? };
+        Ok(calls(self.api)?)
+    }
+
+    fn switch(&self) -> Result<Option<Switched>, Status> {
+        // SAFETY: the runtime writes an integer.
+        let previous = unsafe { written(|device| self.api.hipGetDevice(device)) }?;
+        if previous == self.device {
+            return Ok(None);
+        }
+        // SAFETY: the call takes only an integer.
+        unsafe { self.api.hipSetDevice(self.device) }?;
+        Ok(Some(Switched { api: self.api, previous }))
+    }
+}
+
+struct Switched {
+    api: &'static Api,
+    previous: c_int,
+}
+
+impl Drop for Switched {
+    fn drop(&mut self) {
+        // SAFETY: the call takes only an integer.
+        let _ = unsafe { self.api.hipSetDevice(self.previous) };
+    }
+}

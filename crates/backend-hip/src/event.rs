@@ -1,0 +1,66 @@
+//! Events.
+//!
+//! `hipEventSynchronize` holds the event's lock for as long as it waits, so a query or a stream
+//! wait on that event would block too. A sleepable event is therefore two, recorded together.
+//!
+//! The unsafe methods ask what those of `ComputeBackend` do.
+
+use cubecl_hip_sys::{hipEvent_t, hipEventBlockingSync, hipEventDisableTiming};
+use streamfence_core::backend::support::written;
+use streamfence_core::backend::{EventKind, RawStream};
+
+use crate::api::Api;
+use crate::status::{NOT_READY, Status};
+
+pub(crate) struct Event {
+    /// For queries and stream waits.
+    polled: hipEvent_t,
+    /// For sleepers. It is recorded second, so whoever wakes finds `polled` complete.
+    bed: Option<hipEvent_t>,
+}
+
+impl Event {
+    pub(crate) fn new(api: &Api, kind: EventKind) -> Result<Self, Status> {
+        // SAFETY: the runtime writes a handle.
+        let create = |flags| unsafe { written(|event| api.hipEventCreateWithFlags(event, flags)) };
+        let polled = create(hipEventDisableTiming)?;
+        // Timing stays on here: without it, newer runtimes spin instead of sleeping.
+        let bed = (kind != EventKind::Polled).then(|| create(hipEventBlockingSync)).transpose();
+        // SAFETY: nobody else has seen the event.
+        Ok(Self { polled, bed: bed.inspect_err(|_| _ = unsafe { api.hipEventDestroy(polled) })? })
+    }
+
+    #[inline]
+    pub(crate) unsafe fn record(&self, api: &Api, stream: RawStream) -> Result<(), Status> {
+        // SAFETY: the events and the caller's stream are live.
+        let record = |event| unsafe { api.hipEventRecord(event, stream.as_ptr()) };
+        record(self.polled)?;
+        self.bed.map_or(Ok(()), record)
+    }
+
+    #[inline]
+    pub(crate) fn query(&self, api: &Api) -> Result<bool, Status> {
+        // SAFETY: the event is live.
+        match unsafe { api.hipEventQuery(self.polled) } {
+            Ok(()) => Ok(true),
+            Err(status) if status.code == NOT_READY => Ok(false),
+            Err(status) => Err(status),
+        }
+    }
+
+    pub(crate) fn sleep(&self, api: &Api) -> Result<(), Status> {
+        // SAFETY: the event is live.
+        unsafe { api.hipEventSynchronize(self.bed.unwrap_or(self.polled)) }
+    }
+
+    pub(crate) unsafe fn hold(&self, api: &Api, stream: RawStream) -> Result<(), Status> {
+        // SAFETY: the event and the caller's stream are live.
+        unsafe { api.hipStreamWaitEvent(stream.as_ptr(), self.polled, 0) }
+    }
+
+    pub(crate) fn destroy(self, api: &Api) -> Result<(), Status> {
+        // SAFETY: this was the events' only owner.
+        let destroy = |event| unsafe { api.hipEventDestroy(event) };
+        destroy(self.polled).and(self.bed.map_or(Ok(()), destroy))
+    }
+}
