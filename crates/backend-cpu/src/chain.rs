@@ -1,0 +1,41 @@
+//! Chains: lists of launches that are queued in one step.
+
+use std::sync::Arc;
+
+use streamfence_core::Result;
+use streamfence_core::backend::{Chains, Launch, RawChain, RawStream};
+
+use crate::CpuBackend;
+use crate::stream::Operation;
+use crate::work::Work;
+
+/// A queued chain shares the nodes. Rewriting one meanwhile makes a copy first.
+struct Chain(Arc<[Work]>);
+
+// SAFETY: a queued chain runs its nodes in order, and nothing changes the nodes that it holds.
+unsafe impl Chains for CpuBackend {
+    unsafe fn create_chain(&self, launches: &[Launch<'_>]) -> Result<RawChain> {
+        // SAFETY: the caller vouches for each launch.
+        let nodes = launches.iter().map(|&launch| unsafe { Work::launch(launch) });
+        let chain = Chain(nodes.collect::<Result<_>>()?);
+        Ok(RawChain::from_ptr(Box::into_raw(Box::new(chain))))
+    }
+
+    unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
+        // SAFETY: the chain is live and used by this thread alone; the caller vouches for the launch.
+        let (chain, work) = unsafe { (&mut *chain.as_ptr::<Chain>(), Work::launch(launch)?) };
+        Arc::make_mut(&mut chain.0)[node] = work;
+        Ok(())
+    }
+
+    unsafe fn launch_chain(&self, stream: RawStream, chain: RawChain) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { self.submit(stream, Operation::Chain(Arc::clone(&(*chain.as_ptr::<Chain>()).0))) }
+    }
+
+    unsafe fn destroy_chain(&self, chain: RawChain) -> Result<()> {
+        // SAFETY: the handle came from `create_chain`, and this is its last use.
+        drop(unsafe { Box::from_raw(chain.as_ptr::<Chain>()) });
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! The compiled form of a source file.
+//!
+//! ```text
+//! streamfence-cpu <interface> <target> <checksum of all that follows this line>
+//! <kernel> <threads per block> <static shared bytes> <size of each parameter>...
+//! <an empty line, then a shared library>
+//! ```
+
+use streamfence_core::{Error, ErrorKind, Result};
+
+use crate::compile::RUNTIME;
+
+const MAGIC: &str = "streamfence-cpu ";
+
+pub(crate) const MAX_THREADS: u32 = 1024;
+
+/// What can be known of a kernel without running it.
+#[derive(Clone, Debug)]
+pub(crate) struct Signature {
+    pub name: String,
+    pub threads_per_block: u32,
+    pub static_shared_bytes: usize,
+    pub parameters: Vec<usize>,
+}
+
+pub(crate) struct Image {
+    pub kernels: Vec<Signature>,
+    pub library: Vec<u8>,
+}
+
+/// The name of this machine's instruction set, and the compiler options that select it.
+pub(crate) fn target() -> (&'static str, &'static [&'static str]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        return ("x86_64+avx2", &["-mavx2", "-mfma"]);
+    }
+    (std::env::consts::ARCH, &[])
+}
+
+/// Changes whenever the C++ side of the interface does.
+fn interface() -> String {
+    checksum(RUNTIME.as_bytes())
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    format!("{:08x}", crc32fast::hash(bytes))
+}
+
+impl Image {
+    pub fn encode(&self) -> Vec<u8> {
+        let table: String = self.kernels.iter().map(Signature::encode).collect();
+        let body = [table.as_bytes(), b"\n", &self.library].concat();
+        let head = format!("{MAGIC}{} {} {}\n", interface(), target().0, checksum(&body));
+        [head.as_bytes(), &body].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let refuse = |cause: &str| {
+            let message = format!(
+                "cannot load an image of {} bytes on the CPU: {cause}; \
+                 compile its source for this device instead",
+                bytes.len()
+            );
+            Error::new(ErrorKind::InvalidArgument, message)
+        };
+        let damaged = || refuse("it is truncated or damaged");
+
+        let mut rest = bytes.strip_prefix(MAGIC.as_bytes()).ok_or_else(|| {
+            refuse("the CPU back end did not make it, and runs no PTX, cubin or code object")
+        })?;
+        let head: Vec<_> = take_line(&mut rest).ok_or_else(damaged)?.split(' ').collect();
+        if head[0] != interface() {
+            return Err(refuse("another version of streamfence made it"));
+        }
+        let [_, made_for, sum] = head[..] else { return Err(damaged()) };
+        let here = target().0;
+        if made_for != here && made_for != std::env::consts::ARCH {
+            return Err(refuse(&format!("it needs {made_for}, and this machine is {here}")));
+        }
+        if sum != checksum(rest) {
+            return Err(damaged());
+        }
+        let mut kernels = Vec::new();
+        loop {
+            match take_line(&mut rest).ok_or_else(damaged)? {
+                "" => return Ok(Self { kernels, library: rest.to_vec() }),
+                line => kernels.push(Signature::decode(line).ok_or_else(damaged)?),
+            }
+        }
+    }
+}
+
+impl Signature {
+    fn encode(&self) -> String {
+        let Self { name, threads_per_block, static_shared_bytes, parameters } = self;
+        let sizes: String = parameters.iter().map(|size| format!(" {size}")).collect();
+        format!("{name} {threads_per_block} {static_shared_bytes}{sizes}\n")
+    }
+
+    fn decode(line: &str) -> Option<Self> {
+        let mut fields = line.split(' ');
+        Some(Self {
+            name: fields.next()?.into(),
+            threads_per_block: fields.next()?.parse().ok()?,
+            static_shared_bytes: fields.next()?.parse().ok()?,
+            parameters: fields.map(|size| size.parse().ok()).collect::<Option<_>>()?,
+        })
+    }
+}
+
+fn take_line<'a>(rest: &mut &'a [u8]) -> Option<&'a str> {
+    let end = rest.iter().position(|&byte| byte == b'\n')?;
+    str::from_utf8(&rest.split_off(..=end)?[..end]).ok()
+}

@@ -1,0 +1,186 @@
+//! A stream: a queue of operations, and a count of those that have finished.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use streamfence_core::Result;
+
+use crate::device::Device;
+use crate::event::Point;
+use crate::health::Health;
+use crate::lock;
+use crate::work::Work;
+
+/// How long a thread stays with an empty stream. About what it costs to wake one.
+const LINGER: Duration = Duration::from_micros(20);
+
+pub(crate) enum Operation {
+    Run(Work),
+    Chain(Arc<[Work]>),
+    Wait(Point),
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    queue: Mutex<Queue>,
+    submitted: AtomicU64,
+    finished: AtomicU64,
+    waiters: Mutex<Vec<(u64, Waiter)>>,
+    /// The lowest count in `waiters`, or less. Below it, finishing an operation takes no lock.
+    wake_at: AtomicU64,
+}
+
+#[derive(Default)]
+struct Queue {
+    operations: VecDeque<Operation>,
+    /// Whether the stream is in the pool's line, on a thread, or among another stream's waiters.
+    active: bool,
+}
+
+enum Waiter {
+    Stream(Arc<Stream>),
+    Sleeper(Thread),
+}
+
+impl Stream {
+    pub fn submit(self: &Arc<Self>, operation: Operation, device: &Arc<Device>) -> Result<()> {
+        device.health.check()?;
+        let mut queue = lock(&self.queue);
+        queue.operations.push_back(operation);
+        self.submitted.fetch_add(1, Release);
+        let was_active = mem::replace(&mut queue.active, true);
+        drop(queue);
+        if !was_active {
+            device.pool.schedule(device, Arc::clone(self));
+        }
+        Ok(())
+    }
+
+    pub fn submitted(&self) -> u64 {
+        self.submitted.load(Acquire)
+    }
+
+    pub fn has_finished(&self, count: u64) -> bool {
+        self.finished.load(SeqCst) >= count
+    }
+
+    /// Blocks until `count` operations have finished, or the device is lost.
+    pub fn sleep_until(&self, count: u64, health: &Health) -> Result<()> {
+        if self.enlist(count, Waiter::Sleeper(thread::current())) {
+            while !self.has_finished(count) && health.check().is_ok() {
+                thread::park();
+            }
+        }
+        health.check()
+    }
+
+    pub fn wake_sleepers(&self) {
+        for (_, waiter) in &*lock(&self.waiters) {
+            if let Waiter::Sleeper(thread) = waiter {
+                thread.unpark();
+            }
+        }
+    }
+
+    /// Lets go of what a lost device left undone. Streams that wait for each other form cycles.
+    pub fn clear(&self) {
+        let operations = mem::take(&mut lock(&self.queue).operations);
+        let waiters = mem::take(&mut *lock(&self.waiters));
+        drop((operations, waiters));
+    }
+
+    /// Runs operations on this thread until the stream is empty, has to wait, or has had its turn.
+    pub fn drive(self: Arc<Self>, device: &Arc<Device>) {
+        let mut batch = VecDeque::new();
+        while self.refill(&mut batch) {
+            while let Some(operation) = batch.pop_front() {
+                let outcome = match operation {
+                    Operation::Run(work) => work.run(device),
+                    Operation::Chain(nodes) => nodes.iter().try_for_each(|work| work.run(device)),
+                    Operation::Wait(point) if point.is_reached() => Ok(()),
+                    Operation::Wait(point) => {
+                        batch.push_front(Operation::Wait(point.clone()));
+                        self.put_back(&mut batch);
+                        if point.stream.enlist(point.count, Waiter::Stream(Arc::clone(&self))) {
+                            return;
+                        }
+                        break;
+                    }
+                };
+                if outcome.is_err() {
+                    // The stream stays active, so that nothing schedules it again.
+                    return;
+                }
+                self.finish_one(device);
+            }
+            if self.linger(device) && device.pool.has_line() {
+                return device.pool.requeue(self);
+            }
+        }
+    }
+
+    /// Takes all that is queued. If that is nothing, the stream goes idle.
+    fn refill(&self, batch: &mut VecDeque<Operation>) -> bool {
+        let mut queue = lock(&self.queue);
+        mem::swap(&mut queue.operations, batch);
+        queue.active = !batch.is_empty();
+        if !queue.active {
+            // Thousands of idle streams should not each keep the room for their longest burst.
+            queue.operations.shrink_to(16);
+        }
+        queue.active
+    }
+
+    fn put_back(&self, batch: &mut VecDeque<Operation>) {
+        let mut queue = lock(&self.queue);
+        batch.append(&mut queue.operations);
+        mem::swap(&mut queue.operations, batch);
+    }
+
+    /// Whether there is more to do, now or in a moment. Waiting for it saves the submitter a wake-up.
+    fn linger(&self, device: &Device) -> bool {
+        let start = Instant::now();
+        while self.has_finished(self.submitted()) {
+            if device.pool.has_line() || start.elapsed() > LINGER {
+                return false;
+            }
+            thread::yield_now();
+        }
+        true
+    }
+
+    /// Adds a waiter, unless `count` operations have finished already.
+    fn enlist(&self, count: u64, waiter: Waiter) -> bool {
+        let mut waiters = lock(&self.waiters);
+        // `finish_one` writes and reads these two the other way round, so one of us sees the other.
+        self.wake_at.fetch_min(count, SeqCst);
+        let waits = !self.has_finished(count);
+        if waits {
+            waiters.push((count, waiter));
+        }
+        waits
+    }
+
+    fn finish_one(&self, device: &Arc<Device>) {
+        let finished = self.finished.fetch_add(1, SeqCst) + 1;
+        if finished < self.wake_at.load(SeqCst) {
+            return;
+        }
+        let mut waiters = lock(&self.waiters);
+        let due: Vec<_> = waiters.extract_if(.., |(count, _)| *count <= finished).collect();
+        let next = waiters.iter().map(|(count, _)| *count).min();
+        self.wake_at.store(next.unwrap_or(u64::MAX), SeqCst);
+        drop(waiters);
+        for (_, waiter) in due {
+            match waiter {
+                Waiter::Stream(stream) => device.pool.schedule(device, stream),
+                Waiter::Sleeper(thread) => thread.unpark(),
+            }
+        }
+    }
+}
