@@ -8,9 +8,6 @@
 #ifndef NAN
 #define NAN __NAN__
 #endif
-#ifndef FLT_MAX
-#define FLT_MAX 3.40282346638528859812e+38F
-#endif
 
 // Older devices cannot sleep, and any shorter time is allowed.
 #if __CUDA_ARCH__ < 700

@@ -10,6 +10,7 @@ use streamfence_backend_cuda::compile;
 use streamfence_core::{CompileOptions, ErrorKind};
 
 const PORTABLE: &str = r#"
+#include <stdint.h>
 static_assert(STREAMFENCE_CUDA == 1 && sizeof(size_t) == 8, "");
 static_assert(sizeof(int8_t) == 1 && sizeof(uint16_t) == 2 && sizeof(int32_t) == 4, "");
 static_assert(sizeof(uint64_t) == 8 && int8_t(-1) < 0 && uint32_t(-1) > 0, "");

@@ -7,9 +7,6 @@
 #ifndef NAN
 #define NAN __builtin_nanf("")
 #endif
-#ifndef FLT_MAX
-#define FLT_MAX __FLT_MAX__
-#endif
 
 #if !defined(assert) && defined(NDEBUG)
 #define assert(...) ((void)0)

@@ -10,6 +10,10 @@ const PORTABLE: &str = r#"
 static_assert(STREAMFENCE_HIP == 1 && sizeof(size_t) == 8 && warpSize == LANES);
 static_assert(int8_t(-1) < 0 && uint8_t(-1) == 255 && sizeof(int16_t) == 2 && sizeof(int64_t) == 8);
 static_assert(INFINITY > FLT_MAX && NAN != NAN);
+#include <float.h>
+static_assert(FLT_MAX == __FLT_MAX__ && FLT_MIN == __FLT_MIN__ && FLT_EPSILON == __FLT_EPSILON__);
+static_assert(DBL_MAX == __DBL_MAX__ && DBL_MIN == __DBL_MIN__ && DBL_EPSILON == __DBL_EPSILON__);
+static_assert(INT64_MAX == __INT64_MAX__ && INT32_MIN == ~__INT_MAX__ && sizeof(uintptr_t) == 8);
 extern "C" __global__ void portable(double* x, uint64_t* votes, uint16_t n) {
     assert(n > 0);
     if (n == 1) __trap();

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
 
-use super::prelude::Prelude;
+use super::prelude::{self, Prelude};
 use super::{Failure, Library, c_text};
 use crate::{CompileOptions, Error, ErrorKind, Result};
 
@@ -111,9 +111,10 @@ impl RuntimeCompiler {
 
     fn create(&self, text: String, options: &CompileOptions) -> Result<Program<'_>> {
         let text = CStrings::new("the source", [text])?;
-        let names = CStrings::new("a header's name", options.headers.iter().map(|h| h.0.clone()))?;
-        // hiprtc refuses an empty header.
-        let headers = options.headers.iter().map(|(_, contents)| format!("{contents}\n"));
+        let headers = prelude::headers(options);
+        let names = CStrings::new("a header's name", headers.iter().map(|h| h.0.to_owned()))?;
+        // The newline keeps a header from being empty, or from ending in the middle of a line.
+        let headers = headers.iter().map(|(_, contents)| format!("{contents}\n"));
         let headers = CStrings::new("a header", headers)?;
         let mut handle = ptr::null_mut();
         // SAFETY: every text is a C string, and both arrays have that many. The name is fixed

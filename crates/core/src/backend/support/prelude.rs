@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::CompileOptions;
 
 /// The wide ones are `long long`, as the atomic functions and the compilers' own headers have them.
-const TYPES: [(&str, &str); 8] = [
+const TYPES: [(&str, &str); 11] = [
     ("int8_t", "signed char"),
     ("uint8_t", "unsigned char"),
     ("int16_t", "short"),
@@ -14,7 +14,48 @@ const TYPES: [(&str, &str); 8] = [
     ("uint32_t", "unsigned int"),
     ("int64_t", "long long"),
     ("uint64_t", "unsigned long long"),
+    ("ptrdiff_t", "decltype((char*)0 - (char*)0)"),
+    ("intptr_t", "decltype((char*)0 - (char*)0)"),
+    ("uintptr_t", "decltype(sizeof 0)"),
 ];
+
+const LIMITS: [(&str, &str); 18] = [
+    ("FLT_MAX", "3.40282346638528859812e+38f"),
+    ("FLT_MIN", "1.17549435082228750797e-38f"),
+    ("FLT_EPSILON", "1.1920928955078125e-7f"),
+    ("DBL_MAX", "1.7976931348623157e+308"),
+    ("DBL_MIN", "2.2250738585072014e-308"),
+    ("DBL_EPSILON", "2.220446049250313e-16"),
+    ("INT_MAX", "0x7fffffff"),
+    ("INT_MIN", "(-0x7fffffff - 1)"),
+    ("UINT_MAX", "0xffffffffu"),
+    ("LLONG_MAX", "0x7fffffffffffffffll"),
+    ("LLONG_MIN", "(-0x7fffffffffffffffll - 1)"),
+    ("ULLONG_MAX", "0xffffffffffffffffull"),
+    ("INT32_MAX", "INT_MAX"),
+    ("INT32_MIN", "INT_MIN"),
+    ("UINT32_MAX", "UINT_MAX"),
+    ("INT64_MAX", "LLONG_MAX"),
+    ("INT64_MIN", "LLONG_MIN"),
+    ("UINT64_MAX", "ULLONG_MAX"),
+];
+
+/// Sources include these out of habit. A run-time compiler has none, and the prelude needs none.
+const HABITUAL_HEADERS: [&str; 7] =
+    ["assert.h", "float.h", "limits.h", "math.h", "stddef.h", "stdint.h", "stdio.h"];
+
+/// The user's headers by name, and an empty one for each habitual header that has no other source.
+pub(super) fn headers(options: &CompileOptions) -> Vec<(&str, &str)> {
+    let searches = |option: &String| ["-I", "--include-path"].iter().any(|f| option.starts_with(f));
+    let mut headers: Vec<_> =
+        options.headers.iter().map(|(name, text)| (&**name, &**text)).collect();
+    for name in HABITUAL_HEADERS {
+        if !options.options.iter().any(searches) && headers.iter().all(|header| header.0 != name) {
+            headers.push((name, ""));
+        }
+    }
+    headers
+}
 
 /// The text that goes before a source.
 ///
@@ -39,6 +80,9 @@ impl<'a> Prelude<'a> {
                 true => writeln!(text, "#define {name} source_{name}"),
                 false => writeln!(text, "typedef {meaning} {name};"),
             };
+        }
+        for (name, value) in LIMITS {
+            let _ = writeln!(text, "#ifndef {name}\n#define {name} {value}\n#endif");
         }
         // As options, macros such as `T` or `N` would rewrite that header's templates.
         text += "#line 1 \"macros\"\n";
