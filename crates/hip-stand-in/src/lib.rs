@@ -1,0 +1,33 @@
+//! A stand-in for AMD's libraries, so that the HIP back end can be tested with no AMD GPU.
+//!
+//! It exports the symbols of HIP, hiprtc and comgr that the back end uses, and runs them on another
+//! back end, asynchronously. `.ci/hip-stand-in` lays it out as a `ROCM_PATH`. It shows that our calls
+//! are right by our reading of HIP, and nothing about AMD's hardware.
+//!
+//! It takes the harshest behaviour that any HIP has, or that HIP leaves undefined:
+//!
+//! - The current device is per thread, and every object must belong to it.
+//! - A dead handle, a range outside its allocation, and host memory that is not pinned are refused.
+//! - `hipEventSynchronize` holds the event's lock, and spins unless the event has timing and the
+//!   blocking flag.
+//! - `hipFree` and `hipHostFree` wait for every stream. A full pool gives success and null.
+//! - A graph runs out of memory after enough rewrites, and cannot be destroyed in flight.
+//! - An unknown architecture aborts the process.
+//!
+//! | variable | values |
+//! |---|---|
+//! | `HIP_STAND_IN_OVER` | `cpu` for two CPU devices (the default), `cuda` for two on GPU 0 |
+//! | `HIP_STAND_IN_FLAW` | a flaw for the back end to notice: `no-pools`, `broken-pools`, `ignored-rewrites`, `blocking-rewrites`, `no-graphs` |
+//!
+//! Each exported function asks of its caller what AMD's does. Handles are numbers, never reused.
+#![allow(non_snake_case, non_upper_case_globals)]
+
+mod code_object;
+mod device;
+mod event;
+mod graph;
+mod memory;
+mod module;
+mod rtc;
+mod runtime;
+mod stream;

@@ -1,0 +1,215 @@
+//! Memory, pools, copies and fills.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_uint};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, RwLock};
+
+use cubecl_hip_sys::*;
+use streamfence_core::backend::{DevicePtr, Pattern};
+
+use crate::runtime::*;
+use crate::stream::{STREAMS, Stream, drain_all};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Pinned,
+    Device(usize),
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    bytes: usize,
+    place: Place,
+    pool: Option<usize>,
+}
+
+/// What a pool holds until it is trimmed, with the stream that freed it.
+type Freed = Mutex<Vec<(DevicePtr, usize, Arc<Stream>)>>;
+
+static BLOCKS: RwLock<BTreeMap<u64, Block>> = RwLock::new(BTreeMap::new());
+static POOLS: Table<Freed> = Table::new();
+
+fn here() -> Place {
+    Place::Device(CURRENT.get())
+}
+
+fn check(address: u64, bytes: usize, place: Place) -> Result {
+    let blocks = BLOCKS.read().unwrap();
+    let (start, block) = blocks.range(..=address).next_back().ok_or(INVALID_VALUE)?;
+    let room = block.bytes.saturating_sub((address - start) as usize);
+    require(block.place == place && (1..=room).contains(&bytes), INVALID_VALUE)
+}
+
+fn pinned(address: u64, bytes: usize) -> Result<NonNull<u8>> {
+    check(address, bytes, Place::Pinned)?;
+    NonNull::new(DevicePtr(address).as_ptr()).ok_or(INVALID_VALUE)
+}
+
+fn on_device(address: u64, bytes: usize) -> Result<DevicePtr> {
+    check(address, bytes, here()).map(|()| DevicePtr(address))
+}
+
+fn allocate(backend: Backend, bytes: usize, place: Place, pool: Option<usize>) -> Result<u64> {
+    require(bytes > 0, INVALID_VALUE)?;
+    let address = match place {
+        Place::Pinned => DevicePtr::from_ptr(backend.allocate_pinned(bytes)?.as_ptr()),
+        Place::Device(_) => backend.allocate(bytes)?,
+    };
+    BLOCKS.write().unwrap().insert(address.0, Block { bytes, place, pool });
+    Ok(address.0)
+}
+
+fn forget(address: u64, place: Place, pooled: bool) -> Result<Block> {
+    let mut blocks = BLOCKS.write().unwrap();
+    let block = blocks.get(&address).ok_or(INVALID_VALUE)?;
+    require(block.place == place && block.pool.is_some() == pooled, INVALID_VALUE)?;
+    blocks.remove(&address).ok_or(INVALID_VALUE)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMalloc(out: &mut u64, bytes: usize) -> hipError_t {
+    call(|backend| allocate(backend, bytes, here(), None).map(|address| *out = address))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipFree(address: u64) -> hipError_t {
+    call(|backend| {
+        let block = forget(address, here(), false)?;
+        drain_all()?;
+        // SAFETY: the block was ours, and no stream is using it.
+        Ok(unsafe { backend.free(DevicePtr(address), block.bytes) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipHostMalloc(out: &mut u64, bytes: usize, flags: c_uint) -> hipError_t {
+    call(|backend| {
+        require(flags & !hipHostMallocPortable == 0, INVALID_VALUE)?;
+        allocate(backend, bytes, Place::Pinned, None).map(|address| *out = address)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipHostFree(address: u64) -> hipError_t {
+    call(|backend| {
+        let (memory, block) = (pinned(address, 1)?, forget(address, Place::Pinned, false)?);
+        drain_all()?;
+        // SAFETY: the block was ours, and no stream is using it.
+        Ok(unsafe { backend.free_pinned(memory, block.bytes) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemGetInfo(free: &mut usize, total: &mut usize) -> hipError_t {
+    call(|backend| {
+        (*free, *total) = (backend.available_memory()?, backend.info().total_memory);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolCreate(out: &mut usize, properties: &hipMemPoolProps) -> hipError_t {
+    call(|_| {
+        require(!has_flaw("no-pools"), NOT_SUPPORTED)?;
+        let valid = properties.allocType == hipMemAllocationType_hipMemAllocationTypePinned
+            && properties.location.type_ == hipMemLocationType_hipMemLocationTypeDevice
+            && properties.location.id as usize == CURRENT.get();
+        require(valid, INVALID_VALUE).map(|()| *out = POOLS.insert(Freed::default()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMallocFromPoolAsync(
+    out: &mut u64,
+    n: usize,
+    pool: usize,
+    on: usize,
+) -> hipError_t {
+    call(|backend| {
+        POOLS.get(pool).and(STREAMS.get(on))?;
+        require(!has_flaw("broken-pools"), NOT_SUPPORTED)?;
+        *out = match allocate(backend, n, here(), Some(pool)) {
+            Err(OUT_OF_MEMORY) => 0,
+            outcome => outcome?,
+        };
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipFreeAsync(address: u64, stream: usize) -> hipError_t {
+    call(|_| {
+        let (stream, block) = (STREAMS.get(stream)?, forget(address, here(), true)?);
+        let pool = POOLS.get(block.pool.ok_or(INVALID_VALUE)?)?;
+        pool.lock().unwrap().push((DevicePtr(address), block.bytes, stream));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolTrimTo(pool: usize, _keep: usize) -> hipError_t {
+    call(|backend| {
+        for (memory, bytes, stream) in POOLS.get(pool)?.lock().unwrap().drain(..) {
+            stream.drain()?;
+            // SAFETY: the block was ours, and its stream has passed the free.
+            unsafe { backend.free(memory, bytes) }?;
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolDestroy(pool: usize) -> hipError_t {
+    hipMemPoolTrimTo(pool, 0);
+    call(|_| POOLS.remove(pool).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyHtoDAsync(to: u64, from: u64, n: usize, on: usize) -> hipError_t {
+    // SAFETY: the stream is live, and both ranges are within allocations of the right kind.
+    call(|b| Ok(unsafe { b.upload(STREAMS.get(on)?.raw, on_device(to, n)?, pinned(from, n)?, n) }?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyDtoHAsync(to: u64, from: u64, n: usize, on: usize) -> hipError_t {
+    call(|b| {
+        // SAFETY: as for an upload.
+        Ok(unsafe { b.download(STREAMS.get(on)?.raw, pinned(to, n)?, on_device(from, n)?, n) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyDtoDAsync(to: u64, from: u64, n: usize, on: usize) -> hipError_t {
+    call(|backend| {
+        require(to.abs_diff(from) >= n as u64, INVALID_VALUE)?;
+        // SAFETY: as for an upload, and the ranges do not overlap.
+        Ok(unsafe {
+            backend.copy(STREAMS.get(on)?.raw, on_device(to, n)?, on_device(from, n)?, n)
+        }?)
+    })
+}
+
+fn fill(to: u64, pattern: Pattern, count: usize, on: usize) -> hipError_t {
+    call(|backend| {
+        require(to.is_multiple_of(pattern.width() as u64), INVALID_VALUE)?;
+        let to = on_device(to, count.saturating_mul(pattern.width()))?;
+        // SAFETY: the stream is live, and the range is aligned and within an allocation.
+        Ok(unsafe { backend.fill(STREAMS.get(on)?.raw, to, pattern, count) }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemsetD8Async(to: u64, value: u8, count: usize, on: usize) -> hipError_t {
+    fill(to, Pattern::U8(value), count, on)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemsetD16Async(to: u64, value: u16, count: usize, on: usize) -> hipError_t {
+    fill(to, Pattern::U16(value), count, on)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemsetD32Async(to: u64, value: c_int, count: usize, on: usize) -> hipError_t {
+    fill(to, Pattern::U32(value.cast_unsigned()), count, on)
+}

@@ -1,0 +1,165 @@
+//! hiprtc, and comgr's list of architectures.
+//!
+//! The HIP prelude needs AMD's compiler, so the back end underneath puts its own in its place.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_char, c_int};
+
+use cubecl_hip_sys::*;
+use streamfence_core::backend::support::c_text;
+use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
+
+use crate::code_object;
+use crate::device::ARCHITECTURE;
+use crate::runtime::device;
+
+const ISA: &CStr = c"amdgcn-amd-amdhsa--gfx1100";
+const END_OF_PRELUDE: &str = "#line 1 \"macros\"\n";
+const AS_HIP: &str = "#undef STREAMFENCE_CPU\n#undef STREAMFENCE_CUDA\n#define STREAMFENCE_HIP 1\n";
+const SUCCESS: hiprtcResult = hiprtcResult_HIPRTC_SUCCESS;
+
+#[derive(Default)]
+struct Program {
+    source: String,
+    options: CompileOptions,
+    log: Vec<u8>,
+    code: Vec<u8>,
+}
+
+impl Program {
+    fn compile(&self, flags: Vec<String>) -> Result<Vec<u8>> {
+        let backend = device(0).map_err(|_| Error::new(ErrorKind::Unavailable, "no device"))?;
+        let mut options = self.options.clone();
+        for flag in flags {
+            match flag.split_once('=').unwrap_or((&flag, "")) {
+                ("--offload-arch", ARCHITECTURE) | ("-std", "c++17") => {}
+                ("--offload-arch", _) => std::process::abort(),
+                ("-DNDEBUG", "") => options = options.define("NDEBUG", 1),
+                ("-fapprox-func", "") => options.fast_math = true,
+                (
+                    "-fgpu-flush-denormals-to-zero" | "-fno-hip-fp32-correctly-rounded-divide-sqrt",
+                    "",
+                ) => {}
+                _ => options.options.push(flag),
+            }
+        }
+        let start = self.source.find(END_OF_PRELUDE).unwrap_or(0);
+        let source = format!("{AS_HIP}{}", &self.source[start..]);
+        let code = backend.compile(&source, &options)?;
+
+        // A back end lists no kernels, so we try each word of the text as a name.
+        let texts = options.headers.iter().map(|(_, text)| text).chain([&source]);
+        let words = texts.flat_map(|text| text.split(|c: char| !c.is_alphanumeric() && c != '_'));
+        // SAFETY: the image is the back end's own, and none of its code runs.
+        let kernels: Vec<_> = unsafe {
+            let module = backend.load_module(&code)?;
+            let sizes = |name| Some((name, backend.find_kernel(module, name).ok()?.parameters?));
+            let kernels = BTreeSet::from_iter(words).into_iter().filter_map(sizes).collect();
+            backend.unload_module(module)?;
+            kernels
+        };
+        Ok(code_object::wrap(&code, &kernels))
+    }
+}
+
+unsafe fn texts(array: *const *const c_char, count: c_int) -> Vec<String> {
+    // SAFETY: the caller's array has that many C strings.
+    (0..count as usize).map(|i| unsafe { c_text(*array.add(i)) }.unwrap_or_default()).collect()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hiprtcCreateProgram(
+    out: &mut *mut Program,
+    source: *const c_char,
+    _name: *const c_char,
+    count: c_int,
+    headers: *const *const c_char,
+    names: *const *const c_char,
+) -> hiprtcResult {
+    let mut program = Program::default();
+    // SAFETY: the caller's texts are C strings, and both arrays have that many.
+    unsafe {
+        program.source = c_text(source).unwrap_or_default();
+        program.options.headers =
+            texts(names, count).into_iter().zip(texts(headers, count)).collect();
+    }
+    *out = Box::into_raw(Box::new(program));
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hiprtcCompileProgram(
+    program: &mut Program,
+    count: c_int,
+    flags: *const *const c_char,
+) -> hiprtcResult {
+    // SAFETY: the caller's array has that many C strings.
+    match program.compile(unsafe { texts(flags, count) }) {
+        Ok(code) => {
+            program.code = code;
+            SUCCESS
+        }
+        Err(error) => {
+            program.log = error.message().into();
+            match error.kind() {
+                ErrorKind::Compile => hiprtcResult_HIPRTC_ERROR_COMPILATION,
+                _ => hiprtcResult_HIPRTC_ERROR_INTERNAL_ERROR,
+            }
+        }
+    }
+}
+
+macro_rules! outputs {
+    ($($field:ident: $size:ident, $read:ident;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $size(program: &Program, size: &mut usize) -> hiprtcResult {
+            *size = program.$field.len();
+            SUCCESS
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $read(program: &Program, to: *mut u8) -> hiprtcResult {
+            // SAFETY: the caller's buffer has the size that it was told.
+            unsafe { to.copy_from(program.$field.as_ptr(), program.$field.len()) };
+            SUCCESS
+        }
+    )*};
+}
+
+outputs! {
+    code: hiprtcGetCodeSize, hiprtcGetCode;
+    log: hiprtcGetProgramLogSize, hiprtcGetProgramLog;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hiprtcDestroyProgram(program: &mut Option<Box<Program>>) -> hiprtcResult {
+    program.take().map_or(hiprtcResult_HIPRTC_ERROR_INVALID_PROGRAM, |_| SUCCESS)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hiprtcGetErrorString(_: hiprtcResult) -> *const c_char {
+    c"an error of the stand-in".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amd_comgr_get_isa_count(count: &mut usize) -> c_int {
+    *count = 1;
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amd_comgr_get_isa_name(index: usize, name: &mut *const c_char) -> c_int {
+    *name = ISA.as_ptr();
+    (index != 0).into()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn amd_comgr_get_isa_metadata(name: *const c_char, _: &mut u64) -> c_int {
+    // SAFETY: the caller's name is a C string.
+    (unsafe { CStr::from_ptr(name) } != ISA).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn amd_comgr_destroy_metadata(_: u64) -> c_int {
+    0
+}
