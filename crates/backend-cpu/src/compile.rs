@@ -4,6 +4,7 @@
 //! `rewrite.rs` changes what C++ has no way to say, the result is compiled and linked, and
 //! `inspect.rs` reads the kernels' signatures from the object file. None of it is run.
 
+mod editor;
 mod inspect;
 mod lexer;
 mod options;
@@ -71,9 +72,9 @@ pub fn compile(source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
     let rewritten = rewrite::rewrite(&String::from_utf8_lossy(&expanded)).map_err(rejected)?;
     tools.write("kernels.ii", &rewritten.text)?;
 
-    let frames = format!("-Werror=frame-larger-than={LOCAL_BYTES}");
-    let frames = [&format!("-Wframe-larger-than={LOCAL_BYTES}"), frames.as_str()];
-    let build = [frames[0], frames[1], "-c", "kernels.ii", "-o", "kernels.o"];
+    let frame_limit = format!("-Wframe-larger-than={LOCAL_BYTES}");
+    let enforced = format!("-Werror=frame-larger-than={LOCAL_BYTES}");
+    let build = [&frame_limit, &enforced, "-c", "kernels.ii", "-o", "kernels.o"];
     tools.run(&common, &build)?.map_err(rejected)?;
     let kernels = inspect::signatures(&tools.read("kernels.o")?, &rewritten.kernels);
     let kernels = kernels.map_err(rejected)?;

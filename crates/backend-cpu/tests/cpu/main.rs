@@ -4,4 +4,10 @@
 #[macro_use]
 mod rig;
 
+mod compiling;
 mod dialect;
+mod faults;
+mod memory;
+mod process;
+mod rust_kernels;
+mod streams;
