@@ -1,0 +1,72 @@
+//! Names for a back end's methods and objects.
+
+macro_rules! calls {
+    ($($variant:ident $method:literal,)*) => {
+        /// A method of a back end that can fail.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum Call {
+            $(#[doc = concat!("`", $method, "`")] $variant,)*
+        }
+
+        impl Call {
+            /// Every call, for a test that fails each in turn.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+    };
+}
+
+calls! {
+    CreateStream "create_stream",
+    SynchronizeStream "synchronize_stream",
+    DestroyStream "destroy_stream",
+    CreateEvent "create_event",
+    RecordEvent "record_event",
+    QueryEvent "query_event",
+    SynchronizeEvent "synchronize_event",
+    WaitEvent "wait_event",
+    DestroyEvent "destroy_event",
+    Allocate "allocate",
+    Free "free",
+    AvailableMemory "available_memory",
+    AllocatePinned "allocate_pinned",
+    FreePinned "free_pinned",
+    Upload "upload",
+    Download "download",
+    Copy "copy",
+    Fill "fill",
+    Compile "compile",
+    LoadModule "load_module",
+    LoadObject "load_object",
+    FindKernel "find_kernel",
+    UnloadModule "unload_module",
+    Launch "launch",
+    CreateChain "create_chain",
+    RewriteNode "rewrite_node",
+    LaunchChain "launch_chain",
+    DestroyChain "destroy_chain",
+}
+
+/// A kind of object that a back end makes and the server must destroy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Object {
+    /// A native stream.
+    Stream,
+    /// A native event.
+    Event,
+    /// An allocation of device memory.
+    Memory,
+    /// An allocation of pinned host memory.
+    Pinned,
+    /// A loaded module.
+    Module,
+    /// A chain graph.
+    Chain,
+}
+
+impl Object {
+    /// Every kind.
+    pub const ALL: &[Self] =
+        &[Self::Stream, Self::Event, Self::Memory, Self::Pinned, Self::Module, Self::Chain];
+}

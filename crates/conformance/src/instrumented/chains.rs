@@ -1,0 +1,62 @@
+//! Chain graphs, forwarded where the wrapped back end has them.
+
+use streamfence_core::backend::{Chains, ComputeBackend, Launch, RawChain, RawStream};
+use streamfence_core::{Error, ErrorKind, Result};
+
+use super::forward::translate;
+use super::ledger::{Checked, Ledger};
+use super::{Call, Instrumented, Object};
+
+impl<B: ComputeBackend> Instrumented<B> {
+    fn inner_chains(&self) -> Result<&dyn Chains> {
+        (self.inner.chains())
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, "the wrapped back end has no chains"))
+    }
+}
+
+// SAFETY: each method does what the wrapped back end does, or fails with nothing queued.
+unsafe impl<B: ComputeBackend> Chains for Instrumented<B> {
+    unsafe fn create_chain(&self, launches: &[Launch<'_>]) -> Result<RawChain> {
+        let translated: Vec<_> = self.enter(Call::CreateChain, |ledger| {
+            launches.iter().map(|&launch| translate(ledger, launch)).collect::<Checked<_>>()
+        })?;
+        // SAFETY: the kernels are live, and our caller vouches for the arguments.
+        let chain = unsafe { self.inner_chains()?.create_chain(&translated)? };
+        let nodes = launches.iter().map(|launch| launch.kernel.0).collect();
+        Ok(RawChain(self.ledger(|l| l.add(Object::Chain, chain.0, |entry| entry.nodes = nodes))))
+    }
+
+    unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
+        let (inner, translated) = self.enter(Call::RewriteNode, |ledger| {
+            let translated = translate(ledger, launch)?;
+            let entry = ledger.get(Object::Chain, chain.0)?;
+            entry.nodes.get(node).ok_or_else(|| format!("the chain has no node {node}"))?;
+            Ok((RawChain(entry.inner), translated))
+        })?;
+        // SAFETY: the chain, node and kernel exist, and our caller vouches for the arguments.
+        unsafe { self.inner_chains()?.rewrite_node(inner, node, translated)? };
+        self.ledger(|ledger| {
+            if let Ok(entry) = ledger.get(Object::Chain, chain.0) {
+                entry.nodes[node] = launch.kernel.0;
+            }
+        });
+        Ok(())
+    }
+
+    unsafe fn launch_chain(&self, stream: RawStream, chain: RawChain) -> Result<()> {
+        let chains = self.inner_chains()?;
+        let check = |ledger: &mut Ledger| ledger.whole_chain(chain.0).map(RawChain);
+        // SAFETY: the stream, the chain and its kernels are live.
+        self.queue(Call::LaunchChain, stream, check, |s, c| unsafe { chains.launch_chain(s, c) })
+    }
+
+    unsafe fn destroy_chain(&self, chain: RawChain) -> Result<()> {
+        let chains = self.inner_chains()?;
+        let remove = |ledger: &mut Ledger| {
+            ledger.whole_chain(chain.0)?;
+            ledger.remove(Object::Chain, chain.0).map(RawChain)
+        };
+        // SAFETY: the chain and its kernels were live, and our caller promises that it is idle.
+        self.destroy(Call::DestroyChain, remove, |c| unsafe { chains.destroy_chain(c) })
+    }
+}

@@ -1,0 +1,151 @@
+//! The record of live objects.
+//!
+//! Drivers reuse handles, which would let a stale one pass for a new object. So the server gets
+//! numbers that are never used twice. Addresses have to stay real, since kernels use them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Object;
+
+/// A broken rule, in words.
+pub(super) type Checked<T = ()> = Result<T, String>;
+
+pub(super) struct Entry {
+    kind: Object,
+    /// The wrapped back end's handle.
+    pub(super) inner: u64,
+    /// An event that may be slept on.
+    pub(super) sleepable: bool,
+    /// An event that has been recorded.
+    pub(super) recorded: bool,
+    /// A chain's kernel in each node.
+    pub(super) nodes: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    pub(super) live: usize,
+    pub(super) peak: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    last_id: u64,
+    entries: HashMap<u64, Entry>,
+    /// Each kernel's module and inner handle.
+    kernels: HashMap<u64, (u64, u64)>,
+    /// The size of each allocation, by kind and address.
+    allocations: BTreeMap<(Object, u64), usize>,
+    counts: BTreeMap<Object, Count>,
+}
+
+impl Ledger {
+    pub(super) fn count(&self, kind: Object) -> Count {
+        self.counts.get(&kind).copied().unwrap_or_default()
+    }
+
+    pub(super) fn bytes(&self, kind: Object) -> usize {
+        self.allocations.range((kind, 0)..=(kind, u64::MAX)).map(|(_, bytes)| bytes).sum()
+    }
+
+    pub(super) fn inner_handles(&self, kind: Object) -> Vec<u64> {
+        self.entries.values().filter(|entry| entry.kind == kind).map(|entry| entry.inner).collect()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        kind: Object,
+        inner: u64,
+        describe: impl FnOnce(&mut Entry),
+    ) -> u64 {
+        let mut entry = Entry { kind, inner, sleepable: false, recorded: false, nodes: Vec::new() };
+        describe(&mut entry);
+        self.last_id += 1;
+        self.entries.insert(self.last_id, entry);
+        self.count_up(kind);
+        self.last_id
+    }
+
+    pub(super) fn get(&mut self, kind: Object, id: u64) -> Checked<&mut Entry> {
+        (self.entries.get_mut(&id).filter(|entry| entry.kind == kind))
+            .ok_or_else(|| format!("{kind:?} {id} is already destroyed, or never existed"))
+    }
+
+    pub(super) fn recorded_event(&mut self, id: u64) -> Checked<&Entry> {
+        let event = self.get(Object::Event, id)?;
+        if event.recorded { Ok(event) } else { Err(format!("Event {id} was never recorded")) }
+    }
+
+    /// A chain's inner handle, if all its kernels are still loaded.
+    pub(super) fn whole_chain(&mut self, id: u64) -> Checked<u64> {
+        let inner = self.get(Object::Chain, id)?.inner;
+        self.entries[&id].nodes.iter().try_for_each(|&kernel| self.kernel(kernel).map(drop))?;
+        Ok(inner)
+    }
+
+    pub(super) fn remove(&mut self, kind: Object, id: u64) -> Checked<u64> {
+        let inner = self.get(kind, id)?.inner;
+        self.entries.remove(&id);
+        if kind == Object::Module {
+            self.kernels.retain(|_, (module, _)| *module != id);
+        }
+        self.counts.entry(kind).or_default().live -= 1;
+        Ok(inner)
+    }
+
+    /// Finding a kernel twice gives the same number if it gave the same handle.
+    pub(super) fn add_kernel(&mut self, module: u64, inner: u64) -> u64 {
+        if let Some((&id, _)) = self.kernels.iter().find(|(_, known)| **known == (module, inner)) {
+            return id;
+        }
+        self.last_id += 1;
+        self.kernels.insert(self.last_id, (module, inner));
+        self.last_id
+    }
+
+    pub(super) fn kernel(&self, id: u64) -> Checked<u64> {
+        (self.kernels.get(&id).map(|&(_, inner)| inner))
+            .ok_or_else(|| format!("kernel {id} is not in a loaded module"))
+    }
+
+    pub(super) fn add_allocation(&mut self, kind: Object, address: u64, bytes: usize) {
+        self.allocations.insert((kind, address), bytes);
+        self.count_up(kind);
+    }
+
+    pub(super) fn remove_allocation(
+        &mut self,
+        kind: Object,
+        address: u64,
+        bytes: usize,
+    ) -> Checked {
+        if self.allocations.get(&(kind, address)) != Some(&bytes) {
+            return Err(format!("{kind:?} at {address:#x} is no live allocation of {bytes} bytes"));
+        }
+        self.allocations.remove(&(kind, address));
+        self.counts.entry(kind).or_default().live -= 1;
+        Ok(())
+    }
+
+    pub(super) fn range(&self, kind: Object, address: u64, bytes: usize) -> Checked {
+        if bytes == 0 {
+            return Err("the size is zero".into());
+        }
+        match self.allocations.range((kind, 0)..=(kind, address)).next_back() {
+            Some((&(_, start), &size))
+                if (address - start).saturating_add(bytes as u64) <= size as u64 =>
+            {
+                Ok(())
+            }
+            _ => {
+                Err(format!("{bytes} bytes of {kind:?} at {address:#x} are in no live allocation"))
+            }
+        }
+    }
+
+    fn count_up(&mut self, kind: Object) {
+        let count = self.counts.entry(kind).or_default();
+        count.live += 1;
+        count.peak = count.peak.max(count.live);
+    }
+}

@@ -1,0 +1,193 @@
+//! Callbacks and host tasks run on helper threads, and may do anything there.
+
+use std::sync::{Arc, Barrier};
+
+use crate::support::prelude::*;
+
+scenarios![
+    a_callback_runs_once_after_the_work,
+    closures_never_run_inside_the_call_that_causes_them,
+    a_host_task_sits_between_the_work_around_it,
+    closures_may_submit_and_wait,
+    helpers_grow_while_closures_block_and_end_when_idle.alone(),
+    a_closure_may_drop_the_last_handle,
+    a_skipped_task_is_dropped_where_its_destructor_may_wait,
+    a_panicking_callback_harms_nothing,
+];
+
+fn a_callback_runs_once_after_the_work(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    for hold in Hold::both() {
+        let gate = rig.gate(&stream, hold)?;
+        let (sender, calls) = mpsc::channel();
+        for index in 0..100 {
+            let sender = sender.clone();
+            stream
+                .fence()
+                .on_complete(move |outcome| sender.send((index, outcome.is_ok())).unwrap());
+        }
+        drop(sender);
+        assert!(calls.recv_timeout(MOMENT).is_err(), "a callback ran while its work was held");
+        gate.open();
+        let mut calls: Vec<_> = calls.iter().collect();
+        calls.sort_unstable();
+        assert_eq!(calls, (0..100).map(|index| (index, true)).collect::<Vec<_>>());
+    }
+    Ok(())
+}
+
+fn closures_never_run_inside_the_call_that_causes_them(cx: &Context) -> Outcome {
+    let [stream] = cx.open()?.streams();
+    let (sender, threads) = mpsc::channel();
+    let register = |fence: &Fence| {
+        let sender = sender.clone();
+        fence.on_complete(move |_| sender.send(thread::current().id()).unwrap());
+    };
+    let [completed, failed, dropped] = [(); 3].map(|()| Fence::manual());
+    [&completed.1, &failed.1, &dropped.1, &stream.fence()].into_iter().for_each(register);
+    completed.1.wait_async(&stream)?;
+    let from_task = sender.clone();
+    stream.host_task(move || Ok(from_task.send(thread::current().id())?))?;
+    register(&stream.fence());
+    completed.0.complete();
+    failed.0.fail("failed");
+    drop(dropped.0);
+    // Nor inside a wait that notices the completion, nor on a fence that has resolved.
+    stream.synchronize()?;
+    register(&completed.1);
+    for _ in 0..7 {
+        assert_ne!(receive(&threads), thread::current().id());
+    }
+    Ok(())
+}
+
+fn a_host_task_sits_between_the_work_around_it(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    let ((signal, release), (sender, started)) = (Fence::manual(), mpsc::channel());
+    let mut buffer = stream.zeros(LEN)?;
+    let gate = rig.gate(&stream, Hold::Device)?;
+    stream.host_task(move || {
+        sender.send(())?;
+        Ok(release.wait_sync()?)
+    })?;
+    rig.step(&stream, &mut buffer, 1)?;
+    assert!(started.recv_timeout(MOMENT).is_err(), "the task ran before the kernel had finished");
+    gate.open();
+    receive(&started);
+    assert_pending(&stream.fence());
+    assert_eq!(rig.probe.calls(Call::Launch), 1, "work went out while the task held the stream");
+    signal.complete();
+    assert_holds(&stream, &buffer, &stepped(&[0; LEN], [1]));
+    Ok(())
+}
+
+fn closures_may_submit_and_wait(cx: &Context) -> Outcome {
+    let rig = cx.open_with(Config::default().threads(1))?;
+    let ([stream, other], data) = (rig.streams(), random(LEN));
+    let (mut first, mut second) = (other.upload(&data)?, other.upload(&data)?);
+    let (sender, results) = mpsc::channel();
+
+    let (task_rig, own, task_sender) = (rig.clone(), stream.clone(), sender.clone());
+    stream.host_task(move || {
+        task_rig.step(&other, &mut first, 1)?;
+        task_sender.send(read(&other, &first))?;
+        // It may submit to its own stream, so long as it does not wait for that.
+        Ok(task_rig.step(&own, &mut first, 2)?)
+    })?;
+    stream.fence().on_complete(move |outcome| {
+        outcome.and_then(|()| rig.step(&stream, &mut second, 1)).unwrap();
+        receive(&watch(&stream.fence())).unwrap();
+        sender.send(read(&stream, &second)).unwrap();
+    });
+    for _ in 0..2 {
+        assert_same(&receive(&results)?, &stepped(&data, [1]));
+    }
+    Ok(())
+}
+
+fn helpers_grow_while_closures_block_and_end_when_idle(cx: &Context) -> Outcome {
+    const EACH: usize = 40;
+    let rig = cx.open()?;
+    let streams = rig.streams::<EACH>();
+    // None returns until all are running.
+    let meeting = Arc::new(Barrier::new(2 * EACH + 1));
+    let (signal, release) = Fence::manual();
+    for stream in &streams {
+        let (meeting, release) = (Arc::clone(&meeting), release.clone());
+        let attend = move || {
+            meeting.wait();
+            release.wait_sync()
+        };
+        let attend_too = attend.clone();
+        stream.fence().on_complete(move |_| attend_too().unwrap());
+        stream.host_task(move || Ok(attend()?))?;
+    }
+    meeting.wait();
+    let busy = thread_count()?;
+    signal.complete();
+    streams.iter().try_for_each(Stream::synchronize)?;
+    // The slack is for threads that the server or the driver starts meanwhile.
+    eventually("idle helpers end", || thread_count().is_ok_and(|now| now + EACH <= busy));
+    Ok(())
+}
+
+fn a_closure_may_drop_the_last_handle(cx: &Context) -> Outcome {
+    for as_task in [false, true] {
+        let rig = cx.open()?;
+        let [stream] = rig.streams();
+        let gate = Gate::on_host(&stream)?;
+        let handles = (stream.zeros::<u32>(LEN)?, stream.clone(), rig);
+        if as_task {
+            stream.host_task(move || {
+                drop(handles);
+                Ok(())
+            })?;
+        } else {
+            stream.fence().on_complete(move |_| drop(handles));
+        }
+        drop(stream);
+        gate.open();
+        cx.settle();
+    }
+    Ok(())
+}
+
+fn a_skipped_task_is_dropped_where_its_destructor_may_wait(cx: &Context) -> Outcome {
+    struct Waits(Stream, mpsc::Sender<Result<Vec<u32>>>);
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            let result = self.0.upload(&[5; LEN]).and_then(|buffer| read(&self.0, &buffer));
+            self.1.send(result).unwrap();
+        }
+    }
+    let rig = cx.open_with(Config::default().threads(1))?;
+    let ([stream, other], (sender, dropped)) = (rig.streams(), mpsc::channel());
+    let captured = Waits(other, sender);
+    fail_stream(&stream, "earlier")?;
+    stream.host_task(move || {
+        let _captured = captured;
+        panic!("a task ran on a failed stream");
+    })?;
+    assert_same(&receive(&dropped)?, &[5; LEN]);
+    Ok(())
+}
+
+fn a_panicking_callback_harms_nothing(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    let gate = Gate::on_host(&stream)?;
+    let (fence, (alive, unwound)) = (stream.fence(), mpsc::channel::<()>());
+    fence.on_complete(move |_| {
+        let _alive = alive;
+        panic!("a callback panics {ON_PURPOSE}");
+    });
+    let neighbour = watch(&fence);
+    gate.open();
+    assert!(unwound.recv().is_err());
+    receive(&neighbour)?;
+    assert_holds(&stream, &stream.upload(&[3u32])?, &[3]);
+    receive(&watch(&stream.fence()))?;
+    Ok(rig.device.health()?)
+}

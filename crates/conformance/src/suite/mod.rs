@@ -1,0 +1,67 @@
+//! The scenarios, in one file for each contract or part of the API.
+//!
+//! Besides its own assertions, each must end with its devices torn down, every native object
+//! destroyed once, no dead handle used, and no panic on any thread.
+
+mod algorithms;
+mod batching;
+mod bounds;
+mod buffers;
+mod closures;
+mod compiling;
+mod device_faults;
+mod driver_faults;
+mod exits;
+mod failure;
+mod fences;
+#[cfg(unix)]
+mod forks;
+mod futures;
+#[cfg(unix)]
+mod idling;
+mod independence;
+mod launches;
+mod lifetime;
+mod marks;
+mod memory;
+mod order;
+mod streams;
+mod transfers;
+
+use crate::harness::{Errand, Scenario};
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
+    // The basic groups come first, since their failures explain the others'.
+    [
+        streams::SCENARIOS,
+        transfers::SCENARIOS,
+        launches::SCENARIOS,
+        compiling::SCENARIOS,
+        algorithms::SCENARIOS,
+        order::SCENARIOS,
+        fences::SCENARIOS,
+        futures::SCENARIOS,
+        buffers::SCENARIOS,
+        batching::SCENARIOS,
+        independence::SCENARIOS,
+        closures::SCENARIOS,
+        failure::SCENARIOS,
+        marks::SCENARIOS,
+        bounds::SCENARIOS,
+        memory::SCENARIOS,
+        lifetime::SCENARIOS,
+        driver_faults::SCENARIOS,
+        device_faults::SCENARIOS,
+        #[cfg(unix)]
+        idling::SCENARIOS,
+        #[cfg(unix)]
+        forks::SCENARIOS,
+        exits::SCENARIOS,
+    ]
+    .into_iter()
+    .flatten()
+}
+
+pub(crate) fn errand(name: &str) -> Option<Errand> {
+    exits::ERRANDS.iter().find(|(known, _)| *known == name).map(|&(_, errand)| errand)
+}
