@@ -6,7 +6,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 
-use crate::process;
+use crate::{helpers, process};
 
 /// The result of a streamfence call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,22 +59,46 @@ struct Details {
     operation: Option<Cow<'static, str>>,
     location: Option<&'static Location<'static>>,
     native_code: Option<i32>,
-    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    source: Option<Arc<Foreign>>,
     backtrace: Arc<Backtrace>,
+}
+
+/// An error of the application's. Its destructor may do anything, and the last copy of an [`Error`]
+/// may die under a lock or on a server thread.
+struct Foreign(Option<BoxError>);
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        let error = self.0.take();
+        helpers::spawn(move || drop(error));
+    }
 }
 
 impl Error {
     /// Makes an error. The message should say what was asked, what stood in the way, and what to do.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self::with_backtrace(kind, message.into(), Backtrace::capture())
+    }
+
+    /// For a reason that no user will see, and that a drop should not pay for.
+    pub(crate) fn untraced(kind: ErrorKind, message: &'static str) -> Self {
+        Self::with_backtrace(kind, message.into(), Backtrace::empty())
+    }
+
+    fn with_backtrace(
+        kind: ErrorKind,
+        message: Cow<'static, str>,
+        backtrace: Arc<Backtrace>,
+    ) -> Self {
         Self(Arc::new(Details {
             kind,
-            message: message.into(),
+            message,
             operation: None,
             location: None,
             native_code: None,
             source: None,
-            backtrace: Backtrace::capture(),
+            backtrace,
         }))
     }
 
@@ -126,15 +150,28 @@ impl Error {
         let mut error = Self::new(ErrorKind::Task, cause.to_string());
         let details = Arc::make_mut(&mut error.0);
         details.native_code = cause.downcast_ref().and_then(Self::native_code);
-        details.source = Some(cause.into());
+        details.source = Some(Arc::new(Foreign(Some(cause))));
         error
     }
 
-    pub(crate) fn panicked(kind: ErrorKind, who: &str, payload: &(dyn Any + Send)) -> Self {
+    pub(crate) fn panicked(kind: ErrorKind, who: &str, payload: Box<dyn Any + Send>) -> Self {
         let text = (payload.downcast_ref::<&str>().copied())
             .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
             .unwrap_or("no message");
-        Self::new(kind, format!("{who} panicked: {text}"))
+        let error = Self::new(kind, format!("{who} panicked: {text}"));
+        // Its destructor is foreign code too.
+        helpers::spawn(move || drop(payload));
+        error
+    }
+
+    pub(crate) fn into_device_lost(mut self) -> Self {
+        if self.kind() != ErrorKind::DeviceLost {
+            let details = Arc::make_mut(&mut self.0);
+            details.kind = ErrorKind::DeviceLost;
+            details.message =
+                format!("the server lost track of the device: {}", details.message).into();
+        }
+        self
     }
 
     /// Names the operation, unless the error is an earlier one's or the whole device's.
@@ -174,7 +211,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
+        Some(self.0.source.as_ref()?.0.as_deref()?)
     }
 }
 
@@ -187,12 +224,14 @@ pub struct Backtrace {
 impl Backtrace {
     fn capture() -> Arc<Self> {
         // The unwinder takes a global lock, which a fork may have copied while it was held.
-        let frames = if process::is_forked() {
-            Vec::new().into()
-        } else {
-            backtrace::Backtrace::new_unresolved()
-        };
-        Arc::new(Self { frames, text: OnceLock::new() })
+        if process::is_forked() || cfg!(streamfence_loom) {
+            return Self::empty();
+        }
+        Arc::new(Self { frames: backtrace::Backtrace::new_unresolved(), text: OnceLock::new() })
+    }
+
+    fn empty() -> Arc<Self> {
+        Arc::new(Self { frames: Vec::new().into(), text: OnceLock::new() })
     }
 }
 

@@ -1,12 +1,51 @@
 //! The server, streams, fences and back-end interface of streamfence.
-#![allow(dead_code)]
+//!
+//! Programs depend on the `streamfence` crate, which re-exports this one and finds devices. Depend
+//! on this one to write a [`backend`].
+//!
+//! All policy is here, and no vendor:
+//!
+//! - Submitting only checks a command and queues it. A server thread talks to the driver, and since
+//!   it sees the queue, it can pour many launches into one call.
+//! - No server thread blocks on the device or runs a closure of the user's, so one stream's wait is
+//!   never another's.
+//! - Buffers remember their unfinished uses. That one record orders streams and decides when memory
+//!   is reused.
+//! - A failure travels with the stream, the bytes and the fences that it touches, and nowhere else.
 
 pub mod backend;
-mod error;
-mod info;
-mod options;
-mod process;
 
+mod args;
+mod buffer;
+mod config;
+mod device;
+mod error;
+mod fence;
+mod helpers;
+mod info;
+mod memory;
+#[cfg(streamfence_loom)]
+mod models;
+mod module;
+mod native;
+mod options;
+mod pending;
+mod process;
+mod server;
+mod spin;
+mod stream;
+mod sync;
+
+pub use args::{Args, BufferArg, KernelArg, KernelArgs};
+pub use backend::ComputeBackend;
+pub use buffer::Buffer;
+pub use config::{Config, WaitPolicy};
+pub use device::{Device, ServerStats};
 pub use error::{Backtrace, BoxError, Error, ErrorKind, Result};
+pub use fence::{Fence, FenceFuture, Signal};
 pub use info::{Capabilities, DeviceInfo, Limits};
+pub use memory::MemoryStats;
+pub use module::{Kernel, Module};
 pub use options::{CompileOptions, LaunchConfig, StreamFlags, StreamOptions};
+pub use pending::{Pending, PendingFuture};
+pub use stream::{Backlog, Stream};

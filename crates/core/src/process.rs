@@ -5,6 +5,7 @@
 //! calling it.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -73,17 +74,10 @@ impl Origin {
 pub(crate) struct Visit(());
 
 impl Visit {
-    /// Never returns once the process is exiting.
-    pub(crate) fn begin() -> Self {
+    /// Gives nothing once the process is exiting.
+    pub(crate) fn begin() -> Option<Self> {
         VISITORS.fetch_add(1, SeqCst);
-        let visit = Self(());
-        if EXITING.load(SeqCst) {
-            drop(visit);
-            loop {
-                std::thread::park();
-            }
-        }
-        visit
+        Some(Self(())).filter(|_| !EXITING.load(SeqCst))
     }
 }
 
@@ -112,7 +106,7 @@ pub(crate) fn watch_forks() {
 
 /// Stops our threads at exit. Handlers run last in, first out, so call this after a driver has
 /// started and registered its own.
-pub(crate) fn watch_exit() {
+pub(crate) fn watch_exit(driver: &str) {
     extern "C" fn at_exit() {
         RUNS_EXIT.set(true);
         if EXITING.swap(true, SeqCst) {
@@ -122,6 +116,14 @@ pub(crate) fn watch_exit() {
         while VISITORS.load(SeqCst) > 0 && start.elapsed() < EXIT_GRACE {
             std::thread::sleep(Duration::from_micros(100));
         }
+    }
+    // Handlers cannot be removed, so register one for each driver and not for each device opened.
+    static WATCHED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    if let Ok(mut watched) = WATCHED.try_lock() {
+        if watched.iter().any(|name| name == driver) {
+            return;
+        }
+        watched.push(driver.into());
     }
     // SAFETY: the handler is a plain function that does not unwind.
     #[cfg(unix)]

@@ -114,6 +114,17 @@ impl PackedArgs {
         call(pointers.as_mut_ptr())
     }
 
+    /// A little more than the arguments' size.
+    #[inline]
+    pub(crate) fn packed_bytes(&self) -> usize {
+        size_of_val(self.0.as_slice())
+    }
+
+    #[inline]
+    pub(crate) fn append(&mut self, other: &Self) {
+        self.0.extend_from_slice(&other.0);
+    }
+
     /// Appends a buffer, with a note of up to 62 bits that the kernel does not see.
     #[inline]
     pub(crate) fn push_buffer(&mut self, address: DevicePtr, bytes: u64, note: u64) {

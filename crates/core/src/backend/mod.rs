@@ -3,10 +3,12 @@
 //! A back end is thin and mechanical: each method is about one driver call. Checks, ordering,
 //! pooling and batching are written once, above it.
 
+mod boxed;
 mod chains;
 mod handles;
 mod launch;
 pub mod support;
+mod source;
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -14,6 +16,7 @@ use std::ptr::NonNull;
 pub use chains::Chains;
 pub use handles::{DevicePtr, RawChain, RawEvent, RawKernel, RawModule, RawStream};
 pub use launch::{KernelInfo, Launch, PackedArgs};
+pub use source::clean_source;
 
 use crate::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 

@@ -1,0 +1,154 @@
+//! Typed device memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::backend::{ALIGNMENT, DevicePtr};
+use crate::memory::{Mode, Points, Region, Uses};
+use crate::server::Lane;
+use crate::sync::{Mutex, unique_id};
+use crate::{BufferArg, Device, Error, Result};
+
+/// Elements of `T` in device memory. Clones and slices share that memory.
+///
+/// Any stream of its device may use it, with no manual fence: a read follows the last write, and a
+/// write follows earlier reads and writes, for each byte. Dropping it never blocks, and the memory
+/// is reused only when the work on it is done.
+pub struct Buffer<T> {
+    storage: Arc<Storage>,
+    region: Region,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+/// One allocation from the pool.
+pub(crate) struct Storage {
+    pub(crate) uses: Mutex<Uses<Lane>>,
+    whole: Region,
+    pub(crate) device: Device,
+}
+
+/// One command's use of a buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Access<'a> {
+    pub(crate) storage: &'a Storage,
+    pub(crate) region: Region,
+    pub(crate) mode: Mode,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn allocate(device: &Device, lane: &Lane, len: usize) -> Result<Self> {
+        let server = device.server();
+        server.health()?;
+        if align_of::<T>() > ALIGNMENT {
+            let message =
+                format!("buffers are aligned to {ALIGNMENT} bytes, not {}", align_of::<T>());
+            return Err(Error::invalid(message));
+        }
+        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
+            let message = format!("{len} elements of {} bytes overflow a size", size_of::<T>());
+            Error::new(crate::ErrorKind::OutOfMemory, message)
+        })?;
+        let (address, inherited) = match bytes {
+            0 => (DevicePtr(0), Points::default()),
+            _ => server.pool.allocate(bytes, lane.id)?,
+        };
+        let region = Region { address, bytes, owner: unique_id() };
+        // The padding too, since the next buffer at this address may reach into it.
+        let block = address.0..region.at(bytes.next_multiple_of(ALIGNMENT)).0;
+        let uses = Mutex::new(Uses::inheriting(block, inherited));
+        let storage = Arc::new(Storage { uses, whole: region, device: device.clone() });
+        Ok(Self { storage, region, len, element: PhantomData })
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.storage.device
+    }
+
+    /// A buffer of some of these elements, in the same memory. Work on disjoint slices is
+    /// independent.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start as u128,
+            Bound::Excluded(&start) => start as u128 + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end as u128 + 1,
+            Bound::Excluded(&end) => end as u128,
+            Bound::Unbounded => self.len as u128,
+        };
+        if start > end || end > self.len as u128 {
+            let message =
+                format!("cannot slice {start}..{end} of a buffer of {} elements", self.len);
+            return Err(Error::invalid(message));
+        }
+        let len = (end - start) as usize;
+        let address = self.region.at(start as usize * size_of::<T>());
+        let region = Region { address, bytes: len * size_of::<T>(), ..self.region };
+        Ok(Self { region, len, ..self.clone() })
+    }
+
+    /// As a kernel argument that is read and written, like `&mut buffer` but for shared storage.
+    #[inline]
+    pub fn read_write(&self) -> BufferArg<'_> {
+        BufferArg(self.access(Mode::ReadWrite))
+    }
+
+    /// As a kernel argument of which every byte is written and none is read. That makes bytes good
+    /// again that failed work has spoiled.
+    #[inline]
+    pub fn overwrite(&self) -> BufferArg<'_> {
+        BufferArg(self.access(Mode::Overwrite))
+    }
+
+    #[inline]
+    pub(crate) fn access(&self, mode: Mode) -> Access<'_> {
+        Access { storage: &self.storage, region: self.region, mode }
+    }
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        Self { storage: Arc::clone(&self.storage), ..*self }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (element, address) = (std::any::type_name::<T>(), self.region.address.0);
+        write!(
+            f,
+            "Buffer([{element}; {}] at {address:#x} on {})",
+            self.len,
+            self.device().info().spec()
+        )
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let server = self.device.server();
+        if self.whole.bytes > 0 && server.driver.origin.is_here() {
+            let unfinished = self.uses.get_mut().unfinished();
+            server.pool.release(self.whole.address, self.whole.bytes, unfinished);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The settings of a device's server.
+
+use std::num::NonZero;
+
+use crate::{Error, Result};
+
+/// How a device's server behaves. The defaults suit most programs.
+///
+/// ```
+/// # use streamfence_core::Config;
+/// let config = Config::default().memory_limit(8 << 30).queue_commands(1024);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Config {
+    pub(crate) memory_limit: usize,
+    pub(crate) batching: bool,
+    pub(crate) queue_commands: usize,
+    pub(crate) queue_bytes: usize,
+    pub(crate) threads: usize,
+    pub(crate) wait_policy: WaitPolicy,
+    pub(crate) debug: bool,
+}
+
+/// How threads spend a wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WaitPolicy {
+    /// Spin briefly, then sleep. Short waits are fast and long ones are free.
+    #[default]
+    Adaptive,
+    /// Never sleep while work is in flight. A waiter and a server thread use a core each.
+    Spin,
+    /// Sleep at once. Every wait pays for waking threads.
+    Sleep,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            memory_limit: usize::MAX,
+            batching: true,
+            queue_commands: 4096,
+            queue_bytes: 64 << 20,
+            threads: (cores() / 2).clamp(1, 16),
+            wait_policy: WaitPolicy::default(),
+            debug: false,
+        }
+    }
+}
+
+impl Config {
+    /// The most device memory that the pool may reserve, in bytes. By default there is no limit.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = bytes;
+        self
+    }
+
+    /// Whether queued launches go out together. On by default; the results are the same.
+    pub fn batching(mut self, on: bool) -> Self {
+        self.batching = on;
+        self
+    }
+
+    /// The most commands that a stream holds before it has issued them. 4,096 by default.
+    pub fn queue_commands(mut self, commands: usize) -> Self {
+        self.queue_commands = commands;
+        self
+    }
+
+    /// The most bytes that a stream keeps staged for unfinished uploads. 64 MiB by default.
+    pub fn queue_bytes(mut self, bytes: usize) -> Self {
+        self.queue_bytes = bytes;
+        self
+    }
+
+    /// The most server threads. They start as needed, one for each busy stream. The default is
+    /// half of the cores, and at most 16.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// How the server, and threads that wait for its fences, spend a wait.
+    pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
+        self.wait_policy = policy;
+        self
+    }
+
+    /// Whether a failure carries the backtrace of the call that submitted the work. Off by
+    /// default, since it costs microseconds for each call.
+    pub fn debug(mut self, on: bool) -> Self {
+        self.debug = on;
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = [
+            ("queue_commands", self.queue_commands),
+            ("queue_bytes", self.queue_bytes),
+            ("threads", self.threads),
+        ];
+        match counts.iter().find(|(_, count)| *count == 0) {
+            Some((name, _)) => Err(Error::invalid(format!("`Config::{name}` must be at least 1"))),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}

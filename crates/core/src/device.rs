@@ -1,0 +1,197 @@
+//! The handle to a device's server.
+
+use std::any::Any;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::backend::{ComputeBackend, clean_source};
+use crate::native::NativeModule;
+use crate::server::Server;
+use crate::{
+    CompileOptions, Config, DeviceInfo, Error, ErrorKind, MemoryStats, Module, Result, Stream,
+    StreamOptions,
+};
+
+/// A device, and the server that issues its work. Clones share the server, and are equal.
+///
+/// Streams, buffers and kernels keep the server alive too. When the last of them goes, it finishes
+/// its work in the background, frees everything and ends.
+#[derive(Clone)]
+pub struct Device(Arc<Handle>);
+
+struct Handle(Arc<Server>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.0.driver.origin.is_here() {
+            Arc::clone(&self.0).finish();
+        }
+    }
+}
+
+/// What a server has issued so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ServerStats {
+    /// Kernels handed to the driver.
+    pub launches: u64,
+    /// Those of them that went in a batch.
+    pub batched_launches: u64,
+    /// Batches.
+    pub batches: u64,
+}
+
+impl Device {
+    /// Starts a server on a back end.
+    pub fn new(backend: impl ComputeBackend, config: Config) -> Result<Self> {
+        Server::start(Box::new(backend), config).map(|server| Self(Arc::new(Handle(server))))
+    }
+
+    #[inline]
+    pub(crate) fn server(&self) -> &Arc<Server> {
+        &self.0.0
+    }
+
+    /// The device's name, limits and capabilities.
+    #[inline]
+    pub fn info(&self) -> &DeviceInfo {
+        &self.server().info
+    }
+
+    /// Makes a stream with the default options.
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_with(StreamOptions::default())
+    }
+
+    /// Makes a stream. A device has at most 4,096.
+    pub fn stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        let info = self.info();
+        if !info.priorities.contains(&options.priority) {
+            return Err(Error::invalid(format!(
+                "priority {} is outside the range of {info}, which is {:?}",
+                options.priority, info.priorities
+            )));
+        }
+        self.server().open_lane(options).map(|lane| Stream::new(self, lane))
+    }
+
+    /// Compiles and loads CUDA C with the default options.
+    pub fn compile(&self, source: &str) -> Result<Module> {
+        self.compile_with(source, &CompileOptions::default())
+    }
+
+    /// Compiles and loads CUDA C, of at most 16 MiB, on the calling thread. None of it runs before
+    /// a launch.
+    ///
+    /// A GPU's driver waits for running kernels when it loads a module, and stalls other launches
+    /// meanwhile. Compile at start-up where you can.
+    pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
+        self.health()?;
+        let (source, options) = clean_source(source, options)?;
+        let image = self.server().driver.call(|backend| backend.compile(source, &options))?;
+        // SAFETY: the back end's own compiler made the image.
+        unsafe { self.load(&image) }
+    }
+
+    /// Loads compiled code: PTX, a cubin or a fatbin on CUDA, and a code object on HIP. It can stall
+    /// the device, like [`compile_with`](Self::compile_with).
+    ///
+    /// # Safety
+    ///
+    /// A binary image must be a compiler's unaltered output. Drivers trust the offsets in it.
+    pub unsafe fn load(&self, image: &[u8]) -> Result<Module> {
+        self.health()?;
+        if image.is_empty() {
+            return Err(Error::invalid("the module's image is empty"));
+        }
+        // SAFETY: passed on to the caller.
+        let native = unsafe { NativeModule::from_image(&self.server().driver, image) }?;
+        Ok(Module::new(self, native))
+    }
+
+    /// Loads a module from a value of a type that the back end knows, such as the CPU's kernels
+    /// written in Rust. Any other is [`ErrorKind::Unsupported`].
+    pub fn load_object(&self, object: impl Any + Send + Sync) -> Result<Module> {
+        self.health()?;
+        let native = NativeModule::from_object(&self.server().driver, Box::new(object))?;
+        Ok(Module::new(self, native))
+    }
+
+    /// The pool's use of device memory. It reads as zero in a forked child.
+    pub fn memory(&self) -> MemoryStats {
+        let server = self.server();
+        if server.driver.origin.is_here() { server.pool.stats() } else { MemoryStats::default() }
+    }
+
+    /// The driver's figure for the device's free memory, in bytes.
+    pub fn available_memory(&self) -> Result<usize> {
+        self.server().driver.call(|backend| backend.available_memory())
+    }
+
+    /// Hands the pool's unused memory back to the driver. It does not wait for work in flight.
+    pub fn trim(&self) -> Result<()> {
+        let server = self.server();
+        server.driver.lost.is_complete()?;
+        server.pool.trim();
+        server.driver.lost.is_complete().map(drop)
+    }
+
+    /// What the server has issued so far.
+    pub fn stats(&self) -> ServerStats {
+        let counters = &self.server().counters;
+        let batched_launches = counters.batched_launches.load(Relaxed);
+        ServerStats {
+            launches: counters.lone_launches.load(Relaxed) + batched_launches,
+            batched_launches,
+            batches: counters.batches.load(Relaxed),
+        }
+    }
+
+    /// Whether the device takes work: [`ErrorKind::DeviceLost`] after a fault, and
+    /// [`ErrorKind::Shutdown`] after a shutdown. One stream's failure does not show here.
+    pub fn health(&self) -> Result<()> {
+        self.server().health()
+    }
+
+    /// Refuses new work, waits for what has been submitted, and ends the server's threads.
+    ///
+    /// If that takes longer than `timeout`, unissued work is skipped, open fences fail with
+    /// [`ErrorKind::Shutdown`], and this gives [`ErrorKind::Timeout`].
+    pub fn shutdown(&self, timeout: Duration) -> Result<()> {
+        let server = self.server();
+        server.driver.origin.check()?;
+        server.close(&Error::new(ErrorKind::Shutdown, "the device has been shut down"));
+        if !server.wait_for_work(timeout) {
+            let message =
+                format!("the device's work did not finish within {timeout:?} of its shutdown");
+            server.abort(&Error::new(ErrorKind::Shutdown, message.clone()));
+            server.driver.lost.is_complete()?;
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        self.trim()
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.server().id.hash(state);
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({})", self.info())
+    }
+}

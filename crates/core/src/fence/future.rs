@@ -1,0 +1,55 @@
+//! Awaiting a fence.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+use super::{Fence, Listening, Stage};
+use crate::Result;
+
+/// The future of a [`Fence`]. Polling never blocks, and dropping it cancels nothing but the wait.
+#[must_use = "futures do nothing unless awaited"]
+pub struct FenceFuture {
+    fence: Fence,
+    registered: Option<(Waker, Listening)>,
+}
+
+impl Future for FenceFuture {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Some(outcome) = self.fence.0.outcome() {
+            return Poll::Ready(outcome);
+        }
+        let waker = context.waker();
+        if !self.registered.as_ref().is_some_and(|(known, _)| known.will_wake(waker)) {
+            let listening = self.fence.wake_at(Stage::Resolved, waker.clone());
+            self.registered = Some((waker.clone(), listening));
+        }
+        Poll::Pending
+    }
+}
+
+impl IntoFuture for Fence {
+    type Output = Result<()>;
+    type IntoFuture = FenceFuture;
+
+    fn into_future(self) -> FenceFuture {
+        FenceFuture { fence: self, registered: None }
+    }
+}
+
+impl IntoFuture for &Fence {
+    type Output = Result<()>;
+    type IntoFuture = FenceFuture;
+
+    fn into_future(self) -> FenceFuture {
+        self.clone().into_future()
+    }
+}
+
+impl fmt::Debug for FenceFuture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FenceFuture").field(&self.fence).finish()
+    }
+}

@@ -1,0 +1,122 @@
+//! Fences: how anyone learns that work is done, or why it failed.
+
+mod future;
+mod group;
+mod signal;
+mod state;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use future::FenceFuture;
+pub use signal::Signal;
+pub(crate) use state::{Listening, Progress, Stage, WeakFence};
+
+use crate::{Error, ErrorKind, Result, Stream, helpers};
+use state::{Listener, Shared};
+
+/// A point in a stream's work, which resolves once: when that work is done, or with the reason why
+/// it is not.
+///
+/// A fence resolves whether or not anyone waits, and every clone gives the same outcome. Waiting
+/// takes no lock of the server's. It can be `.await`ed on any executor.
+///
+/// A fence that is still held when the server reaches it ends a batch of launches, so drop the ones
+/// that you do not need.
+#[derive(Clone)]
+#[must_use = "a failure is reported through the fence"]
+pub struct Fence(Arc<Shared>);
+
+impl Fence {
+    /// Blocks this thread until the fence resolves.
+    pub fn wait_sync(&self) -> Result<()> {
+        self.wait_timeout(Duration::MAX)
+    }
+
+    /// Blocks this thread until the fence resolves, or gives [`ErrorKind::Timeout`]. A timeout
+    /// resolves nothing: wait again at will.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        if self.is_complete()? {
+            return Ok(());
+        }
+        let start = Instant::now();
+        let deadline = start.checked_add(timeout);
+        while !self.0.is_resolved() {
+            let in_time = deadline.is_none_or(|deadline| Instant::now() < deadline);
+            if !(in_time && self.0.spin.pause(start)) {
+                self.0.sleep(deadline);
+                break;
+            }
+        }
+        if self.is_complete()? {
+            return Ok(());
+        }
+        let message = format!("the fence did not resolve within {timeout:?}; its work goes on");
+        Err(Error::new(ErrorKind::Timeout, message))
+    }
+
+    /// Makes `stream`'s later work wait for this fence; the calling thread does not. The stream may
+    /// be on any device. If the fence fails, so does the stream.
+    #[track_caller]
+    pub fn wait_async(&self, stream: &Stream) -> Result<()> {
+        self.0.origin.check()?;
+        stream.wait_for(self)
+    }
+
+    /// Whether the work is done, or its failure. Never blocks.
+    #[inline]
+    pub fn is_complete(&self) -> Result<bool> {
+        self.0.outcome().transpose().map(|done| done.is_some())
+    }
+
+    /// Calls `callback` with the outcome, on a helper thread and never inside this call. It may
+    /// block, submit work and drop any handle.
+    pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        if let Some(outcome) = self.0.outcome() {
+            return helpers::spawn(move || callback(outcome));
+        }
+        // The server skips a fence that nobody holds.
+        let held = self.clone();
+        self.listen(Listener::Callback(Box::new(move |outcome| {
+            drop(held);
+            callback(outcome);
+        })));
+    }
+
+    /// A fence that resolves when each of `fences` has, with the first error in the order given.
+    pub fn all(fences: impl IntoIterator<Item = Fence>) -> Fence {
+        group::join(fences.into_iter().collect(), group::Rule::All)
+    }
+
+    /// A fence that resolves with the first outcome among `fences`, good or bad. With no fences it
+    /// fails at once.
+    pub fn any(fences: impl IntoIterator<Item = Fence>) -> Fence {
+        group::join(fences.into_iter().collect(), group::Rule::Any)
+    }
+
+    /// A fence that the application resolves through the [`Signal`].
+    ///
+    /// ```
+    /// # use streamfence_core::Fence;
+    /// let (signal, fence) = Fence::manual();
+    /// assert!(!fence.is_complete()?);
+    /// std::thread::spawn(move || signal.complete());
+    /// fence.wait_sync()?;
+    /// # Ok::<(), streamfence_core::Error>(())
+    /// ```
+    pub fn manual() -> (Signal, Fence) {
+        let fence = Fence::on_host();
+        (Signal::new(fence.clone()), fence)
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.outcome() {
+            None => f.write_str("Fence(open)"),
+            Some(Ok(())) => f.write_str("Fence(complete)"),
+            Some(Err(error)) => write!(f, "Fence(failed: {error})"),
+        }
+    }
+}

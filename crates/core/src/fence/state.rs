@@ -1,0 +1,286 @@
+//! The inside of a fence, and the side of it that the server uses.
+//!
+//! A fence moves one way: open, perhaps issued, then passed or failed. The stage changes only under
+//! the lock, and listeners register under it, so each one either sees the change or is told of it.
+//! The stage is also an atomic, so that checking it is a load. Listeners are told after the lock is
+//! released.
+
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::Instant;
+
+use slab::Slab;
+
+use super::Fence;
+use super::group::Group;
+use crate::native::Event;
+use crate::process::Origin;
+use crate::spin::Spin;
+use crate::sync::atomic::AtomicU8;
+use crate::sync::atomic::Ordering::{Acquire, Release};
+use crate::sync::{Condvar, Mutex};
+use crate::{Error, Result, helpers};
+
+const OPEN: u8 = 0;
+const ISSUED: u8 = 1;
+const PASSED: u8 = 2;
+const FAILED: u8 = 3;
+
+/// How far a fence must have come for a listener to be woken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Stage {
+    Issued = ISSUED,
+    Resolved = PASSED,
+}
+
+/// What a stream that waits for a fence can do about it now.
+pub(crate) enum Progress {
+    /// Nothing, until the fence reaches this stage.
+    Awaiting(Stage),
+    /// Wait natively for the event. The outcome is already known.
+    Issued(Arc<Event>, Result<()>),
+    Resolved(Result<()>),
+}
+
+pub(super) enum Listener {
+    Waker(Waker, Stage),
+    Callback(Box<dyn FnOnce(Result<()>) + Send>),
+    /// The fence is this member of an `all` or an `any`.
+    Member(Arc<Group>, usize),
+}
+
+pub(super) struct Shared {
+    stage: AtomicU8,
+    state: Mutex<State>,
+    resolved: Condvar,
+    /// The server that issues it, if one does.
+    server: Option<u64>,
+    pub(super) origin: Origin,
+    pub(super) spin: Spin,
+}
+
+#[derive(Default)]
+struct State {
+    failure: Option<Error>,
+    event: Option<Arc<Event>>,
+    listeners: Slab<Listener>,
+    has_sleepers: bool,
+}
+
+impl Shared {
+    #[inline]
+    pub(super) fn is_resolved(&self) -> bool {
+        self.stage.load(Acquire) >= PASSED
+    }
+
+    /// Also gives an outcome where the fence can never resolve, as in a forked child.
+    #[inline]
+    pub(super) fn outcome(&self) -> Option<Result<()>> {
+        match self.stage.load(Acquire) {
+            PASSED => Some(Ok(())),
+            FAILED => Some(self.origin.check().and_then(|()| self.state.lock().outcome())),
+            _ => self.origin.check().err().map(Err),
+        }
+    }
+
+    pub(super) fn sleep(&self, deadline: Option<Instant>) {
+        let mut state = self.state.lock();
+        while !self.is_resolved() {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) {
+                return;
+            }
+            state.has_sleepers = true;
+            state = self.resolved.wait(state, left);
+        }
+    }
+}
+
+impl State {
+    fn outcome(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// Groups that a resolution has decided in turn. A list, since they can nest to any depth.
+type Decided = Vec<(Fence, Result<()>)>;
+
+impl Listener {
+    fn tell(self, outcome: &Result<()>, decided: &mut Decided) {
+        match self {
+            Self::Waker(waker, _) => wake(waker),
+            Self::Callback(callback) => {
+                let outcome = outcome.clone();
+                helpers::spawn(move || callback(outcome));
+            }
+            Self::Member(group, index) => decided.extend(group.report(index, outcome)),
+        }
+    }
+}
+
+/// A waker is foreign code, and its panic must not keep the other listeners from hearing.
+fn wake(waker: Waker) {
+    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+}
+
+impl Fence {
+    pub(crate) fn new(server: Option<u64>, spin: Spin) -> Self {
+        Self(Arc::new(Shared {
+            stage: AtomicU8::new(OPEN),
+            state: Mutex::default(),
+            resolved: Condvar::default(),
+            server,
+            origin: Origin::here(),
+            spin,
+        }))
+    }
+
+    /// An open fence that no device takes part in.
+    pub(crate) fn on_host() -> Self {
+        Self::new(None, Spin::default())
+    }
+
+    pub(crate) fn resolved(outcome: Result<()>) -> Self {
+        let fence = Self::on_host();
+        fence.resolve(outcome);
+        fence
+    }
+
+    pub(crate) fn is_resolved(&self) -> bool {
+        self.0.is_resolved()
+    }
+
+    /// Announces that the fence's work is on the device, ahead of `event`.
+    pub(crate) fn issue(&self, event: &Arc<Event>, failure: Option<Error>) {
+        let mut state = self.0.state.lock();
+        if self.is_resolved() {
+            return;
+        }
+        state.event = Some(Arc::clone(event));
+        state.failure = failure;
+        self.0.stage.store(ISSUED, Release);
+        let streams: Vec<Waker> = (state.listeners.iter())
+            .filter_map(|(_, listener)| match listener {
+                Listener::Waker(waker, Stage::Issued) => Some(waker.clone()),
+                _ => None,
+            })
+            .collect();
+        drop(state);
+        streams.into_iter().for_each(wake);
+    }
+
+    /// The first outcome stands. Call this with no lock held, since it runs wakers.
+    pub(crate) fn resolve(&self, outcome: Result<()>) {
+        let mut decided = Decided::new();
+        self.resolve_alone(&outcome, &mut decided);
+        resolve_each(decided);
+    }
+
+    fn resolve_alone(&self, outcome: &Result<()>, decided: &mut Decided) {
+        if !self.0.origin.is_here() {
+            return;
+        }
+        let mut state = self.0.state.lock();
+        if self.is_resolved() {
+            return;
+        }
+        let resolved = State { failure: outcome.clone().err(), ..State::default() };
+        let before = mem::replace(&mut *state, resolved);
+        self.0.stage.store(if outcome.is_ok() { PASSED } else { FAILED }, Release);
+        drop(state);
+        if before.has_sleepers {
+            self.0.resolved.notify_all();
+        }
+        for (_, listener) in before.listeners {
+            listener.tell(outcome, decided);
+        }
+    }
+
+    /// How a stream of `server` can wait for this fence.
+    pub(crate) fn progress(&self, server: u64) -> Progress {
+        let needed = if self.0.server == Some(server) { Stage::Issued } else { Stage::Resolved };
+        if self.0.stage.load(Acquire) < needed as u8 {
+            return Progress::Awaiting(needed);
+        }
+        let state = self.0.state.lock();
+        match &state.event {
+            Some(event) => Progress::Issued(Arc::clone(event), state.outcome()),
+            None => Progress::Resolved(state.outcome()),
+        }
+    }
+
+    /// Registers a listener and returns its key, or tells it now if the fence is far enough.
+    pub(super) fn listen(&self, listener: Listener) -> Option<usize> {
+        let needed = match listener {
+            Listener::Waker(_, stage) => stage,
+            _ => Stage::Resolved,
+        };
+        let locked = self.0.origin.check().map(|()| self.0.state.lock());
+        let outcome = match locked {
+            Ok(mut state) if self.0.stage.load(Acquire) < needed as u8 => {
+                return Some(state.listeners.insert(listener));
+            }
+            Ok(state) => state.outcome(),
+            Err(error) => Err(error),
+        };
+        let mut decided = Decided::new();
+        listener.tell(&outcome, &mut decided);
+        resolve_each(decided);
+        None
+    }
+
+    /// Wakes `waker` when the fence reaches `stage`, which may be now.
+    pub(crate) fn wake_at(&self, stage: Stage, waker: Waker) -> Listening {
+        Listening::new(self.clone(), Listener::Waker(waker, stage))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakFence {
+        WeakFence(Arc::downgrade(&self.0))
+    }
+
+    /// Gives the fence back unless this was its last handle. Atomic against [`WeakFence::upgrade`].
+    pub(crate) fn if_held_elsewhere(self) -> Option<Self> {
+        Arc::try_unwrap(self.0).err().map(Self)
+    }
+}
+
+fn resolve_each(mut decided: Decided) {
+    while let Some((fence, outcome)) = decided.pop() {
+        fence.resolve_alone(&outcome, &mut decided);
+    }
+}
+
+/// A fence that this reference does not keep held.
+pub(crate) struct WeakFence(Weak<Shared>);
+
+impl WeakFence {
+    pub(crate) fn upgrade(&self) -> Option<Fence> {
+        self.0.upgrade().map(Fence)
+    }
+}
+
+/// A registered listener. It holds the fence, and withdraws when dropped.
+pub(crate) struct Listening {
+    fence: Fence,
+    key: Option<usize>,
+}
+
+impl Listening {
+    pub(super) fn new(fence: Fence, listener: Listener) -> Self {
+        Self { key: fence.listen(listener), fence }
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let shared = &self.fence.0;
+        if let Some(key) = self.key.filter(|_| !shared.is_resolved() && shared.origin.is_here()) {
+            // Nothing registers after resolution, so the key is never someone else's.
+            let listener = shared.state.lock().listeners.try_remove(key);
+            drop(listener);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The bytes that failed or skipped work was to write.
+//!
+//! Streams consult and change the marks as they issue commands. A command is issued after those it
+//! follows, so the marks on any byte change in the order of its uses. Keeping them by address, for
+//! the whole device, spares each command a reference to its buffers.
+
+use std::ops::Range;
+
+use super::range_map::RangeMap;
+use super::{Mode, Region};
+use crate::Error;
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::atomic::Ordering::Relaxed;
+
+#[derive(Default)]
+pub(crate) struct Marks {
+    /// Spares a healthy device the lock. Whatever orders two commands orders this too.
+    any: AtomicBool,
+    /// The buffer that was marked, and the cause.
+    ranges: Mutex<RangeMap<(u64, Error)>>,
+}
+
+impl Marks {
+    /// The cause behind the first marked bytes that a command reads.
+    #[inline]
+    pub(crate) fn read(&self, accesses: impl Iterator<Item = (Region, Mode)>) -> Option<Error> {
+        if !self.any.load(Relaxed) {
+            return None;
+        }
+        let ranges = self.ranges.lock();
+        accesses.filter(|(_, mode)| mode.reads()).find_map(|(region, _)| {
+            let mark = ranges.overlapping(&region.range()).find(|(id, _)| *id == region.owner);
+            mark.map(|(_, cause)| cause.clone())
+        })
+    }
+
+    /// Marks what a command was to write if it failed, and clears that if it did not.
+    #[inline]
+    pub(crate) fn write(
+        &self,
+        accesses: impl Iterator<Item = (Region, Mode)>,
+        failure: Option<&Error>,
+    ) {
+        if failure.is_none() && !self.any.load(Relaxed) {
+            return;
+        }
+        for (region, _) in accesses.filter(|(_, mode)| mode.writes()) {
+            self.set(region.range(), failure.map(|cause| (region.owner, cause.clone())));
+        }
+    }
+
+    /// Forgets the marks on memory that has become free.
+    pub(crate) fn clear(&self, range: Range<u64>) {
+        if self.any.load(Relaxed) {
+            self.set(range, None);
+        }
+    }
+
+    fn set(&self, range: Range<u64>, mark: Option<(u64, Error)>) {
+        let mut ranges = self.ranges.lock();
+        match mark {
+            Some(mark) => ranges.insert(range, mark),
+            None => ranges.remove(&range),
+        }
+        self.any.store(ranges.len() > 0, Relaxed);
+    }
+}

@@ -1,0 +1,60 @@
+//! Device memory: who uses it, when it is free again, and how bytes get to and from it.
+
+mod blocks;
+mod budget;
+mod marks;
+mod pool;
+mod range_map;
+mod staging;
+mod uses;
+
+use std::ops::Range;
+
+pub(crate) use budget::{Budget, Permit};
+pub(crate) use marks::Marks;
+pub use pool::MemoryStats;
+pub(crate) use pool::Pool;
+pub(crate) use staging::{CHUNK, Staged, Staging};
+pub(crate) use uses::{Point, Points, Timeline, Uses};
+
+use crate::backend::DevicePtr;
+
+/// A range of one buffer's device memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Region {
+    pub(crate) address: DevicePtr,
+    pub(crate) bytes: usize,
+    /// Tells the buffer from earlier and later ones at the same address.
+    pub(crate) owner: u64,
+}
+
+impl Region {
+    #[inline]
+    pub(crate) fn range(self) -> Range<u64> {
+        self.address.0..self.at(self.bytes).0
+    }
+
+    #[inline]
+    pub(crate) fn at(self, offset: usize) -> DevicePtr {
+        DevicePtr(self.address.0 + offset as u64)
+    }
+}
+
+/// What a command does to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Read,
+    ReadWrite,
+    Overwrite,
+}
+
+impl Mode {
+    pub(crate) fn reads(self) -> bool {
+        self != Self::Overwrite
+    }
+
+    #[inline]
+    pub(crate) fn writes(self) -> bool {
+        self != Self::Read
+    }
+}

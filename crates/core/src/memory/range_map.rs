@@ -1,0 +1,126 @@
+//! Values attached to ranges of addresses.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+/// Sorted ranges that do not overlap. Nearly always there is one, which needs no heap.
+pub(super) struct RangeMap<V>(SmallVec<[(Range<u64>, V); 1]>);
+
+impl<V> Default for RangeMap<V> {
+    fn default() -> Self {
+        Self(SmallVec::new())
+    }
+}
+
+impl<V: Clone> RangeMap<V> {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = &V> {
+        self.0.iter().map(|(_, value)| value)
+    }
+
+    /// The value of exactly this range, if there is one.
+    #[inline]
+    pub(super) fn exact(&mut self, range: &Range<u64>) -> Option<&mut V> {
+        let first = self.0.partition_point(|(held, _)| held.end <= range.start);
+        self.0.get_mut(first).filter(|(held, _)| held == range).map(|(_, value)| value)
+    }
+
+    pub(super) fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &V> {
+        self.0[self.indices(range)].iter().map(|(_, value)| value)
+    }
+
+    pub(super) fn insert(&mut self, range: Range<u64>, value: V) {
+        self.remove(&range);
+        self.0.insert(self.indices(&range).start, (range, value));
+    }
+
+    pub(super) fn remove(&mut self, range: &Range<u64>) {
+        let inside = self.isolate(range);
+        self.0.drain(inside);
+    }
+
+    /// Changes every value in `range`, after filling its gaps with the default.
+    pub(super) fn update(&mut self, range: &Range<u64>, mut change: impl FnMut(&mut V))
+    where
+        V: Default,
+    {
+        let (mut index, mut at) = (self.isolate(range).start, range.start);
+        while at < range.end {
+            let next = self.0.get(index).map_or(range.end, |(held, _)| held.start.min(range.end));
+            if at < next {
+                self.0.insert(index, (at..next, V::default()));
+            }
+            change(&mut self.0[index].1);
+            at = self.0[index].0.end;
+            index += 1;
+        }
+    }
+
+    /// Drops the values that `keep` refuses, and joins equal neighbours.
+    pub(super) fn compact(&mut self, mut keep: impl FnMut(&mut V) -> bool)
+    where
+        V: PartialEq,
+    {
+        self.0.retain(|(_, value)| keep(value));
+        self.0.dedup_by(|next, last| {
+            let joins = last.0.end == next.0.start && last.1 == next.1;
+            if joins {
+                last.0.end = next.0.end;
+            }
+            joins
+        });
+    }
+
+    fn indices(&self, range: &Range<u64>) -> Range<usize> {
+        self.0.partition_point(|(held, _)| held.end <= range.start)
+            ..self.0.partition_point(|(held, _)| held.start < range.end)
+    }
+
+    /// Splits the entries that cross either end of `range`, and returns those inside.
+    fn isolate(&mut self, range: &Range<u64>) -> Range<usize> {
+        for at in [range.start, range.end] {
+            let index = self.0.partition_point(|(held, _)| held.end <= at);
+            if let Some((held, value)) = self.0.get_mut(index).filter(|(held, _)| held.start < at) {
+                let tail = (at..std::mem::replace(&mut held.end, at), value.clone());
+                self.0.insert(index + 1, tail);
+            }
+        }
+        self.indices(range)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn random_edits_match_a_value_for_each_address() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut map = RangeMap::<u8>::default();
+        let mut model = [None::<u8>; 64];
+        for _ in 0..20_000 {
+            let start = random.usize(..63);
+            let end = random.usize(start + 1..=64);
+            let (range, cells) = (start as u64..end as u64, &mut model[start..end]);
+            match random.u8(..4) {
+                0 => (map.insert(range, 1), cells.fill(Some(1))).0,
+                1 => (map.remove(&range), cells.fill(None)).0,
+                2 => {
+                    map.update(&range, |value| *value = (*value + 1) % 3);
+                    cells.iter_mut().for_each(|cell| *cell = Some((cell.unwrap_or(0) + 1) % 3));
+                }
+                _ => {
+                    map.compact(|value| *value != 0);
+                    model.iter_mut().for_each(|cell| *cell = cell.filter(|value| *value != 0));
+                }
+            }
+            for (at, cell) in (0..).zip(&model) {
+                assert!(map.overlapping(&(at..at + 1)).eq(cell));
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The back end's objects, each with one owner that destroys it.
+//!
+//! The server's unsafe calls into a back end are all here. An owner proves that its handle is
+//! live. That nothing is destroyed or reused while the device needs it is the business of
+//! [`Flight`](crate::server), which holds on to things until their work is done.
+
+mod driver;
+mod memory;
+mod module;
+mod stream;
+
+pub(crate) use driver::Driver;
+pub(crate) use memory::{DeviceMemory, PinnedMemory, PinnedRange};
+pub(crate) use module::NativeModule;
+pub(crate) use stream::{Chain, Event, NativeStream};

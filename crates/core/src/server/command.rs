@@ -1,0 +1,94 @@
+//! What travels from a submitter to the server.
+
+use super::{Chunk, Download, Upload};
+use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
+use crate::error::Site;
+use crate::memory::{Mode, Region};
+use crate::{Fence, LaunchConfig, Result, args};
+
+pub(super) enum Message {
+    Command(Command),
+    /// Asks that the fence resolve when the commands up to this number are done. It needs no room.
+    Fence(u64, Fence),
+}
+
+pub(super) struct Command {
+    pub(super) op: Op,
+    pub(super) site: Site,
+}
+
+/// Commands refer to buffers and kernels by address alone. The pool and the module list see to it
+/// that those stay valid, which spares each launch some contended reference counts.
+pub(crate) enum Op {
+    Launch {
+        kernel: RawKernel,
+        config: LaunchConfig,
+        args: PackedArgs,
+    },
+    Copy {
+        to: Region,
+        from: Region,
+    },
+    Fill {
+        to: Region,
+        pattern: Pattern,
+    },
+    /// A fill too wide for the driver: the seed is uploaded, and then copied along.
+    Repeat {
+        to: Region,
+        seed: Option<Chunk>,
+    },
+    Upload(Upload),
+    Download(Download),
+    /// Becomes a `Wait` for its own end when it starts.
+    Task(Option<Box<dyn FnOnce() -> Result<()> + Send>>),
+    /// Waits for a fence, and shares its failure.
+    Wait(Fence),
+    /// Orders the next command behind another stream's use of its buffers. Failure does not travel
+    /// this way. It is part of that command, so it has no number and needs no room.
+    Follow(Fence),
+    /// Clears the stream's failure, and reports it through the fence.
+    Recover(Fence),
+}
+
+impl Op {
+    #[inline]
+    pub(super) fn as_launch(&self) -> Option<Launch<'_>> {
+        match self {
+            Self::Launch { kernel, config, args } => Some(Launch::new(*kernel, *config, args)),
+            _ => None,
+        }
+    }
+
+    /// The device memory that it touches. Lazy, since a healthy device never looks.
+    #[inline]
+    pub(super) fn accesses(&self) -> impl Iterator<Item = (Region, Mode)> {
+        let (args, read, written) = match self {
+            Self::Launch { args, .. } => (Some(args), None, None),
+            Self::Copy { to, from } => (None, Some(from), Some(to)),
+            Self::Fill { to, .. } | Self::Repeat { to, .. } | Self::Upload(Upload { to, .. }) => {
+                (None, None, Some(to))
+            }
+            Self::Download(Download { from, .. }) => (None, Some(from), None),
+            Self::Task(_) | Self::Wait(_) | Self::Follow(_) | Self::Recover(_) => {
+                (None, None, None)
+            }
+        };
+        (args.into_iter().flat_map(args::accesses))
+            .chain(read.map(|region| (*region, Mode::Read)))
+            .chain(written.map(|region| (*region, Mode::Overwrite)))
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Launch { .. } => "launch",
+            Self::Copy { .. } => "copy",
+            Self::Fill { .. } | Self::Repeat { .. } => "fill",
+            Self::Upload(_) => "upload",
+            Self::Download(_) => "download",
+            Self::Task(_) => "host_task",
+            Self::Wait(_) | Self::Follow(_) => "wait_async",
+            Self::Recover(_) => "recover",
+        }
+    }
+}

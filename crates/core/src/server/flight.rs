@@ -1,0 +1,284 @@
+//! A stream's work on the device, and the events that tell when it is done.
+//!
+//! Issued work is divided into legs, each ending in an event. A leg holds whatever must outlive its
+//! work, and the fences that wait for it. Legs retire in order.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Lane;
+use super::transfer::Landing;
+use crate::backend::{EventKind, Launch};
+use crate::memory::{CHUNK, Timeline};
+use crate::native::{Event, NativeStream};
+use crate::{Error, Fence, Result, helpers};
+
+/// A driver's call blocks at about 1,000 queued operations, and one batch may overshoot this.
+const MAX_LOAD: usize = 512;
+/// A leg ends by itself at this load, so that room and memory come back steadily.
+const LEG_LOAD: usize = 64;
+/// Pinned memory for a stream's downloads: enough to keep the bus busy while a chunk is copied out.
+const MAX_LANDING: usize = 4 * CHUNK;
+/// Copying out more than this would hold up the server thread, so a helper does it.
+const QUICK_LANDING: usize = 64 << 10;
+/// After this many legs in a row that nobody slept on, the stream gets the cheaper kind of event.
+const QUICK_STREAK: u32 = 16;
+/// Unused events that an idle stream keeps.
+const SPARE_EVENTS: usize = 32;
+
+#[derive(Default)]
+struct Leg {
+    /// The last command that is done when this leg is.
+    last: u64,
+    /// Operations in the driver's queue.
+    load: usize,
+    /// The event until it is complete, and from then on.
+    event: Option<Arc<Event>>,
+    spent: Option<Arc<Event>>,
+    is_watched: bool,
+    /// Each with the stream's failure at its place.
+    fences: SmallVec<[(Fence, Option<Error>); 1]>,
+    /// What the leg waited for natively, and its own landing. Whoever sees the leg done must see
+    /// these done too.
+    causes: Vec<Fence>,
+    landing: Option<Landing>,
+    landing_bytes: usize,
+    kept: Vec<Box<dyn Send>>,
+}
+
+pub(super) struct Flight {
+    lane: Arc<Lane>,
+    legs: VecDeque<Leg>,
+    /// The leg that has no event yet. Its `last` is the last command issued.
+    open: Leg,
+    load: usize,
+    landing_bytes: usize,
+    streak: u32,
+    spare: Vec<Arc<Event>>,
+    stream: NativeStream,
+}
+
+impl Flight {
+    pub(super) fn new(lane: Arc<Lane>, stream: NativeStream) -> Self {
+        let (legs, open, spare) = Default::default();
+        Self { lane, legs, open, load: 0, landing_bytes: 0, streak: 0, spare, stream }
+    }
+
+    /// A launch's share of the driver's queue, which its arguments fill too.
+    #[inline]
+    pub(super) fn weight(launch: &Launch<'_>) -> usize {
+        1 + launch.args.packed_bytes() / 512
+    }
+
+    pub(super) fn stream(&self) -> &NativeStream {
+        &self.stream
+    }
+
+    pub(super) fn issued(&self) -> u64 {
+        self.open.last
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.load >= MAX_LOAD
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.legs.is_empty() && self.open.load == 0
+    }
+
+    pub(super) fn can_land(&self) -> bool {
+        self.landing_bytes < MAX_LANDING
+    }
+
+    /// Makes a driver call that queues work.
+    #[inline]
+    pub(super) fn enqueue(
+        &mut self,
+        load: usize,
+        call: impl FnOnce(&NativeStream) -> Result<()>,
+    ) -> Result<()> {
+        self.open.load += load;
+        self.load += load;
+        call(&self.stream)
+    }
+
+    /// Notes that this many more commands have been issued or skipped.
+    pub(super) fn count(&mut self, commands: u64) {
+        self.open.last += commands;
+        self.lane.set_issued(self.open.last);
+    }
+
+    /// Keeps `thing` until the work issued so far is done.
+    pub(super) fn keep(&mut self, thing: impl Send + 'static) {
+        self.open.kept.push(Box::new(thing));
+    }
+
+    /// Delivers a chunk when the download just queued is done.
+    pub(super) fn land(&mut self, landing: Landing) {
+        self.open.landing_bytes = landing.staged.len();
+        self.landing_bytes += landing.staged.len();
+        self.open.landing = Some(landing);
+    }
+
+    /// Makes later work wait for another stream's event, which belongs to `cause`.
+    pub(super) fn wait(&mut self, event: &Event, cause: &Fence) -> Result<()> {
+        // The earlier work, and its memory, must not be hostage to this wait.
+        self.checkpoint()?;
+        self.open.causes.push(cause.clone());
+        self.enqueue(1, |stream| stream.wait(event))
+    }
+
+    /// Resolves `fence` when command `number`, which has been issued, is done.
+    pub(super) fn attach(
+        &mut self,
+        number: u64,
+        fence: Fence,
+        failure: Option<Error>,
+    ) -> Result<()> {
+        if number > self.legs.back().map_or(self.lane.completed(), |leg| leg.last) {
+            self.checkpoint()?;
+        }
+        if number <= self.lane.completed() {
+            fence.resolve(failure.map_or(Ok(()), Err));
+        } else {
+            let index = self.legs.partition_point(|leg| leg.last < number);
+            self.legs[index].add(fence, failure);
+        }
+        Ok(())
+    }
+
+    /// Resolves `fence` with the command that is being issued.
+    pub(super) fn attach_next(&mut self, fence: Fence, failure: Option<Error>) {
+        self.open.fences.push((fence, failure));
+    }
+
+    /// Ends the open leg if it is long, or if someone is waiting for what it holds.
+    pub(super) fn keep_track(&mut self) -> Result<()> {
+        let Leg { load, fences, landing, kept, .. } = &self.open;
+        if *load >= LEG_LOAD || !fences.is_empty() || landing.is_some() || !kept.is_empty() {
+            self.checkpoint()?;
+        }
+        Ok(())
+    }
+
+    /// Ends the open leg, so that all issued work will be seen to finish.
+    pub(super) fn checkpoint(&mut self) -> Result<()> {
+        let last = self.open.last;
+        if self.open.load > 0 {
+            let quick = self.streak >= QUICK_STREAK;
+            let event =
+                self.record(if quick { EventKind::Polled } else { EventKind::Sleepable })?;
+            let leg = mem::replace(&mut self.open, Leg { last, ..Leg::default() });
+            let mut leg = Leg { event: Some(event), load: leg.load + 1, ..leg };
+            self.load += 1;
+            mem::take(&mut leg.fences)
+                .into_iter()
+                .for_each(|(fence, failure)| leg.add(fence, failure));
+            self.legs.push_back(leg);
+            return Ok(());
+        }
+        // Nothing reached the driver, so these commands are done when the earlier ones are.
+        let (fences, kept) = (mem::take(&mut self.open.fences), mem::take(&mut self.open.kept));
+        match self.legs.back_mut() {
+            Some(leg) => {
+                leg.last = last;
+                leg.kept.extend(kept);
+                fences.into_iter().for_each(|(fence, failure)| leg.add(fence, failure));
+            }
+            None => self.complete(Leg { last, fences, kept, ..Leg::default() }),
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, kind: EventKind) -> Result<Arc<Event>> {
+        let event = match self.spare.iter().rposition(|event| event.kind == kind) {
+            Some(index) => self.spare.swap_remove(index),
+            None => Arc::new(Event::new(self.stream.driver(), kind)?),
+        };
+        self.stream.record(&event).map(|()| event)
+    }
+
+    /// Completes the legs that are done, and returns whether anything happened.
+    pub(super) fn retire(&mut self) -> Result<bool> {
+        let mut any = false;
+        while let Some(leg) = self.legs.front_mut() {
+            if let Some(event) = &leg.event {
+                if !event.is_complete()? {
+                    break;
+                }
+                self.streak = self.streak.saturating_add(1);
+                any = true;
+                leg.arrive();
+            }
+            leg.causes.retain(|cause| !cause.is_resolved());
+            let Some(leg) = self.legs.pop_front_if(|leg| leg.causes.is_empty()) else { break };
+            self.complete(leg);
+            any = true;
+        }
+        Ok(any)
+    }
+
+    fn complete(&mut self, leg: Leg) {
+        self.load -= leg.load;
+        self.landing_bytes -= leg.landing_bytes;
+        // Room and memory come back first, for whoever the fences wake.
+        drop(leg.kept);
+        self.lane.set_completed(leg.last);
+        for (fence, failure) in leg.fences {
+            fence.resolve(failure.map_or(Ok(()), Err));
+        }
+        // Another stream or a sleeper may still be using it, and then destroys it.
+        self.spare.extend(leg.spent.filter(|event| Arc::strong_count(event) == 1));
+    }
+
+    /// Sees to it that the lane is nudged when the oldest leg's event completes. If that has
+    /// happened, returns the fence that the leg still waits for.
+    pub(super) fn watch(&mut self) -> Result<Option<Fence>> {
+        let Some(leg) = self.legs.front() else {
+            self.spare.truncate(SPARE_EVENTS);
+            return Ok(None);
+        };
+        let Some(mut event) = leg.event.clone().filter(|_| !leg.is_watched) else {
+            return Ok(leg.causes.first().filter(|_| leg.event.is_none()).cloned());
+        };
+        if event.kind == EventKind::Polled && self.legs.len() == 1 {
+            // Nothing has been issued since, so a second event marks the same place.
+            let polled = mem::replace(&mut event, self.record(EventKind::Sleepable)?);
+            self.legs[0].kept.push(Box::new(polled));
+            self.legs[0].event = Some(Arc::clone(&event));
+        }
+        self.legs[0].is_watched = true;
+        self.streak = 0;
+        self.lane.server.watch.nudge_after(event, Arc::clone(&self.lane));
+        Ok(None)
+    }
+}
+
+impl Leg {
+    fn add(&mut self, fence: Fence, failure: Option<Error>) {
+        if let Some(event) = self.event.as_ref().or(self.spent.as_ref()) {
+            fence.issue(event, failure.clone());
+        }
+        self.fences.push((fence, failure));
+    }
+
+    /// Takes in that the event is complete.
+    fn arrive(&mut self) {
+        self.spent = self.event.take();
+        match self.landing.take() {
+            Some(landing) if landing.staged.len() > QUICK_LANDING => {
+                let landed = Fence::on_host();
+                self.causes.push(landed.clone());
+                helpers::spawn(move || {
+                    landing.deliver();
+                    landed.resolve(Ok(()));
+                });
+            }
+            Some(landing) => landing.deliver(),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The server's half of a stream: it takes commands in order and hands them to the driver.
+//!
+//! It never blocks. When a command cannot go yet, that one stream is held, and the thread is free.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::batch::{Batcher, LONGEST};
+use super::command::{Command, Message, Op};
+use super::flight::Flight;
+use super::perform::{Outcome, Performer};
+use super::{Lane, queue};
+use crate::backend::Launch;
+use crate::fence::{Listening, Stage};
+use crate::native::{Chain, NativeStream};
+use crate::{Error, Fence, Result, WaitPolicy, helpers};
+
+pub(super) struct Issuer {
+    pub(super) lane: Arc<Lane>,
+    pub(super) idle_since: Option<Instant>,
+    receiver: queue::Receiver<Message>,
+    backlog: VecDeque<Command>,
+    /// Fences, with the numbers of the commands that they stand behind, in that order.
+    fences: VecDeque<(u64, Fence)>,
+    /// The first cause, until a `recover`. While it is set, work is skipped.
+    failure: Option<Error>,
+    /// What the first command in the backlog waits for.
+    held_by: Option<(Fence, Stage)>,
+    /// What will wake the issuer if it is parked.
+    listening: Vec<Listening>,
+    /// The command at which blocked submitters were last offered room.
+    offered_at: u64,
+    batcher: Batcher,
+    flight: Flight,
+}
+
+impl Issuer {
+    pub(super) fn new(
+        lane: Arc<Lane>,
+        receiver: queue::Receiver<Message>,
+        stream: NativeStream,
+    ) -> Box<Self> {
+        Box::new(Self {
+            idle_since: None,
+            receiver,
+            backlog: VecDeque::new(),
+            fences: VecDeque::new(),
+            failure: None,
+            held_by: None,
+            listening: Vec::new(),
+            offered_at: 0,
+            batcher: Batcher::default(),
+            flight: Flight::new(Arc::clone(&lane), stream),
+            lane,
+        })
+    }
+
+    /// Does a little of whatever can be done, and returns whether there was anything. An error ends
+    /// the whole server: it is not a command's failure.
+    pub(super) fn advance(&mut self) -> Result<bool> {
+        self.lane.check_aborted()?;
+        self.listening.clear();
+        let mut moved = self.receive();
+        moved |= self.place_fences()?;
+        if self.issue()? {
+            moved = true;
+            // A fence may have arrived during the call, and its event should not wait for a query.
+            self.receive();
+            self.place_fences()?;
+            self.flight.keep_track()?;
+            // Waking a submitter for each free place would cost more than the launches.
+            if self.flight.issued() - self.offered_at
+                > self.lane.server.config.queue_commands as u64 / 2
+            {
+                self.offered_at = self.flight.issued();
+                self.lane.offer_room();
+            }
+        }
+        Ok(self.flight.retire()? || moved)
+    }
+
+    fn receive(&mut self) -> bool {
+        let mut any = false;
+        while let Some(message) = self.receiver.try_recv() {
+            any = true;
+            match message {
+                Message::Command(command) => self.backlog.push_back(command),
+                Message::Fence(number, fence) => {
+                    let place = self.fences.partition_point(|(earlier, _)| *earlier <= number);
+                    self.fences.insert(place, (number, fence));
+                }
+            }
+        }
+        any
+    }
+
+    /// Gives an event to each held fence whose work has been issued.
+    fn place_fences(&mut self) -> Result<bool> {
+        let mut any = false;
+        while let Some((number, fence)) = self.next_fence(self.flight.issued()) {
+            self.flight.attach(number, fence, self.failure.clone())?;
+            any = true;
+        }
+        Ok(any)
+    }
+
+    /// Takes the first fence at or before command `last` that anyone still holds.
+    fn next_fence(&mut self, last: u64) -> Option<(u64, Fence)> {
+        std::iter::from_fn(|| self.fences.pop_front_if(|(number, _)| *number <= last))
+            .find_map(|(number, fence)| Some((number, fence.if_held_elsewhere()?)))
+    }
+
+    /// Issues the next command, or a batch of them.
+    fn issue(&mut self) -> Result<bool> {
+        self.held_by = None;
+        if self.backlog.is_empty() || self.flight.is_full() {
+            return Ok(false);
+        }
+        let marks = &self.lane.server.pool.marks;
+        if self.failure.is_none() {
+            self.failure = marks.read(self.backlog[0].op.accesses());
+        }
+        if let poured @ 1.. = self.pour()? {
+            self.finish(poured);
+            return Ok(true);
+        }
+        let performer = Performer {
+            server: &self.lane.server,
+            flight: &mut self.flight,
+            failure: &mut self.failure,
+        };
+        match performer.perform(&mut self.backlog[0])? {
+            Outcome::Done => self.finish(1),
+            Outcome::Advanced => {}
+            Outcome::Held(by) => {
+                // Earlier work must be seen to finish, however long this takes.
+                self.flight.checkpoint()?;
+                self.held_by = by;
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends the launches at the front of the backlog out as one, and returns how many went.
+    fn pour(&mut self) -> Result<usize> {
+        if !self.lane.server.config.batching || self.failure.is_some() || self.backlog.len() < 2 {
+            return Ok(0);
+        }
+        // A fence never waits for work after it, so it ends the batch.
+        let mut most = LONGEST;
+        if let Some((number, fence)) = self.next_fence(self.flight.issued() + LONGEST as u64) {
+            most = (number - self.flight.issued()) as usize;
+            self.fences.push_front((number, fence));
+        }
+        let marks = &self.lane.server.pool.marks;
+        let run: SmallVec<[Launch<'_>; LONGEST]> = (self.backlog.iter().take(most))
+            .map_while(|Command { op, .. }| {
+                op.as_launch().filter(|_| marks.read(op.accesses()).is_none())
+            })
+            .collect();
+        self.batcher.pour(&run, &mut self.flight, &self.lane.server.counters)
+    }
+
+    /// Takes commands that have been issued or skipped off the backlog.
+    fn finish(&mut self, count: usize) {
+        let mut numbered = 0;
+        for Command { op, .. } in self.backlog.range(..count) {
+            self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
+            numbered += u64::from(!matches!(op, Op::Follow(_)));
+        }
+        self.backlog.drain(..count);
+        self.flight.count(numbered);
+    }
+
+    /// Arranges to be woken by whatever it is waiting for. Returns whether it may park.
+    pub(super) fn prepare_to_park(&mut self) -> Result<bool> {
+        self.flight.checkpoint()?;
+        self.lane.offer_room();
+        if self.lane.server.config.wait_policy == WaitPolicy::Spin && !self.flight.is_empty() {
+            std::thread::yield_now();
+            return Ok(false);
+        }
+        let awaited = self.flight.watch()?.map(|fence| (fence, Stage::Resolved));
+        for (fence, stage) in awaited.iter().chain(&self.held_by) {
+            self.listening.push(fence.wake_at(*stage, Waker::from(Arc::clone(&self.lane))));
+        }
+        Ok(true)
+    }
+
+    /// What a fence behind all the work so far gives.
+    pub(super) fn outcome(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn take_chains(&mut self) -> Vec<Chain> {
+        self.batcher.take_chains()
+    }
+
+    /// Destroys the stream, whose work is done.
+    pub(super) fn end(self: Box<Self>) {
+        helpers::spawn(move || {
+            let lane = Arc::clone(&self.lane);
+            drop(self);
+            lane.server.forget(&lane);
+        });
+    }
+
+    /// Drops the unissued work, and destroys the stream once the device is done with the rest.
+    pub(super) fn abort(mut self: Box<Self>, reason: &Error) {
+        // The lanes' lists of open fences are weak, so this comes before any fence is dropped.
+        self.lane.server.abort(reason);
+        self.listening.clear();
+        self.receive();
+        let backlog = std::mem::take(&mut self.backlog);
+        helpers::spawn(move || drop(backlog));
+        helpers::spawn(move || {
+            self.flight.stream().quiesce();
+            self.end();
+        });
+    }
+}

@@ -1,0 +1,206 @@
+//! The server of one device.
+//!
+//! A launch travels through these files in order:
+//!
+//! 1. [`lane`] admits and numbers it, and sends it down the stream's [`queue`] as a [`command`].
+//! 2. A thread of [`workers`] drives the stream's [`issuer`], which hands it to the driver, through
+//!    [`batch`] if more are waiting.
+//! 3. [`flight`] records an event behind it and, once that is complete, resolves its fences. If that
+//!    takes long, the thread sleeps and [`watch`] wakes it.
+
+mod batch;
+mod command;
+mod flight;
+mod issuer;
+mod lane;
+mod modules;
+mod perform;
+mod queue;
+mod slot;
+mod transfer;
+mod watch;
+mod workers;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+pub(crate) use command::Op;
+pub(crate) use lane::{Lane, no_handles};
+pub(crate) use modules::Loaded;
+pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
+
+use crate::backend::ComputeBackend;
+use crate::memory::{Pool, Staging};
+use crate::native::{Driver, NativeStream};
+use crate::spin::Spin;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::atomic::Ordering::{Acquire, Release};
+use crate::sync::{Mutex, unique_id};
+use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, process};
+use modules::Modules;
+use watch::Watch;
+use workers::Workers;
+
+const MAX_STREAMS: usize = 4096;
+
+pub(crate) struct Server {
+    pub(crate) id: u64,
+    pub(crate) info: DeviceInfo,
+    pub(crate) config: Config,
+    pub(crate) driver: Arc<Driver>,
+    pub(crate) pool: Pool,
+    pub(crate) staging: Staging,
+    pub(crate) modules: Modules,
+    pub(crate) counters: Counters,
+    /// Resolves when the server has closed and the device is done with every stream.
+    drained: Fence,
+    waiter_spin: Spin,
+    workers: Arc<Workers>,
+    watch: Arc<Watch>,
+    registry: Mutex<Registry>,
+    /// Whether the registry has a refusal.
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Registry {
+    lanes: BTreeMap<u64, Arc<Lane>>,
+    /// Why new work is refused.
+    refusal: Option<Error>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    pub(crate) lone_launches: AtomicU64,
+    pub(crate) batched_launches: AtomicU64,
+    pub(crate) batches: AtomicU64,
+}
+
+impl Server {
+    pub(crate) fn start(backend: Box<dyn ComputeBackend>, mut config: Config) -> Result<Arc<Self>> {
+        config.check()?;
+        let driver = Arc::new(Driver::new(backend));
+        let (mut info, has_chains) = driver.call(|b| Ok((b.info(), b.chains().is_some())))?;
+        info.capabilities.batching = has_chains;
+        config.batching &= has_chains;
+        process::watch_exit(&info.backend);
+        let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
+        let server = Arc::new(Self {
+            id: unique_id(),
+            pool: Pool::new(&driver, config.memory_limit.min(size)),
+            staging: Staging::new(&driver),
+            modules: Modules::default(),
+            counters: Counters::default(),
+            drained: Fence::on_host(),
+            waiter_spin: Spin::for_waiter(config.wait_policy),
+            workers: Workers::start(&driver, &config)?,
+            watch: Arc::default(),
+            registry: Mutex::default(),
+            closed: AtomicBool::new(false),
+            info,
+            config,
+            driver,
+        });
+        let weak = Arc::downgrade(&server);
+        server.driver.lost.on_complete(move |outcome| {
+            if let (Some(server), Err(error)) = (weak.upgrade(), outcome) {
+                server.abort(&error);
+            }
+        });
+        Ok(server)
+    }
+
+    /// Whether the server takes new work.
+    pub(crate) fn health(&self) -> Result<()> {
+        self.driver.lost.is_complete()?;
+        if self.closed.load(Acquire) { self.registry.lock().check() } else { Ok(()) }
+    }
+
+    pub(crate) fn open_lane(self: &Arc<Self>, options: StreamOptions) -> Result<Arc<Lane>> {
+        self.health()?;
+        let stream = NativeStream::new(&self.driver, &options)?;
+        let mut registry = self.registry.lock();
+        registry.check()?;
+        let lanes = &mut registry.lanes;
+        if lanes.len() >= MAX_STREAMS
+            && lanes.values().filter(|lane| !lane.is_finished()).count() >= MAX_STREAMS
+        {
+            return Err(Error::invalid(format!(
+                "a device has at most {MAX_STREAMS} streams; drop some, and let their work finish"
+            )));
+        }
+        let lane = Lane::new(self, options, stream);
+        lanes.insert(lane.id, Arc::clone(&lane));
+        Ok(lane)
+    }
+
+    /// Refuses new work, and ends each stream when it has finished.
+    pub(crate) fn close(&self, reason: &Error) {
+        self.refuse(reason).iter().for_each(|lane| lane.close(reason));
+    }
+
+    /// Returns whether a closed server's work finished in time. Tidying up is not work, so a
+    /// timeout of zero succeeds on an idle device.
+    pub(crate) fn wait_for_work(&self, timeout: Duration) -> bool {
+        self.drained.wait_timeout(timeout).is_ok()
+            || self.lanes().iter().all(|lane| lane.is_empty())
+    }
+
+    /// Refuses new work, drops what has not been issued, and fails every open fence.
+    pub(crate) fn abort(&self, reason: &Error) {
+        let lanes = self.refuse(reason);
+        // Every stream first, so that whoever hears of it from one finds the others the same.
+        let fences: Vec<Fence> = lanes.iter().flat_map(|lane| lane.abort(reason)).collect();
+        fences.iter().for_each(|fence| fence.resolve(Err(reason.clone())));
+    }
+
+    /// Frees everything once the work is done. No handle is left.
+    pub(crate) fn finish(self: Arc<Self>) {
+        self.close(&no_handles());
+        self.drained.clone().on_complete(move |_| {
+            self.modules.unload_retired(&self);
+            self.staging.clear();
+            self.pool.clear();
+            self.driver.lost.resolve(Ok(()));
+        });
+    }
+
+    fn lanes(&self) -> Vec<Arc<Lane>> {
+        self.registry.lock().lanes.values().cloned().collect()
+    }
+
+    fn refuse(&self, reason: &Error) -> Vec<Arc<Lane>> {
+        self.amend(|registry| {
+            registry.refusal.get_or_insert_with(|| reason.clone());
+            self.closed.store(true, Release);
+        });
+        self.lanes()
+    }
+
+    /// Forgets a stream whose native objects are gone.
+    fn forget(self: &Arc<Self>, lane: &Lane) {
+        self.amend(|registry| drop(registry.lanes.remove(&lane.id)));
+        self.modules.unload_when_idle(self);
+    }
+
+    /// Changes the registry, and stops the threads if that leaves them nothing to do.
+    fn amend(&self, change: impl FnOnce(&mut Registry)) {
+        let mut registry = self.registry.lock();
+        change(&mut registry);
+        let drained = registry.refusal.is_some() && registry.lanes.is_empty();
+        drop(registry);
+        if drained {
+            self.workers.stop();
+            self.drained.resolve(Ok(()));
+        }
+    }
+}
+
+impl Registry {
+    fn check(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,188 @@
+//! What the issuer does for each kind of command.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::command::{Command, Op};
+use super::flight::Flight;
+use super::transfer::Landing;
+use super::{Chunk, Download, Server, Upload};
+use crate::backend::Launch;
+use crate::error::Site;
+use crate::fence::{Progress, Stage};
+use crate::memory::{CHUNK, Region};
+use crate::native::NativeStream;
+use crate::{Error, Fence, Result, helpers};
+
+/// A copy this large takes long enough that earlier work should not be kept waiting for its end.
+const LONG_COPY: usize = 256 << 10;
+
+pub(super) enum Outcome {
+    /// Issued, or skipped.
+    Done,
+    /// A part of it went out.
+    Advanced,
+    /// It waits for this fence, or else for the device or the submitter, which nudge the lane.
+    Held(Option<(Fence, Stage)>),
+}
+
+pub(super) struct Performer<'a> {
+    pub(super) server: &'a Server,
+    pub(super) flight: &'a mut Flight,
+    pub(super) failure: &'a mut Option<Error>,
+}
+
+impl Performer<'_> {
+    /// A command's own failure goes to `failure`. An error means that the device is lost.
+    pub(super) fn perform(mut self, Command { op, site }: &mut Command) -> Result<Outcome> {
+        let what = (op.name(), &*site);
+        match op {
+            Op::Launch { kernel, config, args } => {
+                self.launch(Launch::new(*kernel, *config, args), site)?
+            }
+            Op::Copy { to, from } => {
+                self.transfer(what, to.bytes, |s| s.copy(to.address, from.address, to.bytes))?;
+            }
+            Op::Fill { to, pattern } => {
+                self.transfer(what, to.bytes, |s| s.fill(to.address, *pattern, to.bytes))?;
+            }
+            Op::Repeat { to, seed } => {
+                seed.take().map_or(Ok(()), |seed| self.repeat(*to, seed, what))?
+            }
+            Op::Upload(upload) => return self.upload(upload, what),
+            Op::Download(download) => return self.download(download, what),
+            Op::Task(task) if self.failure.is_some() => {
+                let task = task.take();
+                helpers::spawn(move || drop(task));
+            }
+            Op::Task(task) => {
+                self.flight.checkpoint()?;
+                let Some(task) = task.take_if(|_| self.flight.is_empty()) else {
+                    return Ok(Outcome::Held(None));
+                };
+                let done = Fence::on_host();
+                *op = Op::Wait(done.clone());
+                helpers::spawn(move || done.resolve(task()));
+                return Ok(Outcome::Advanced);
+            }
+            Op::Wait(fence) => return self.wait(fence, Some(what)),
+            Op::Follow(fence) => return self.wait(fence, None),
+            Op::Recover(fence) => self.flight.attach_next(fence.clone(), self.failure.take()),
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn launch(&mut self, launch: Launch<'_>, site: &Site) -> Result<()> {
+        if self.failure.is_some() {
+            return Ok(());
+        }
+        match self.flight.enqueue(Flight::weight(&launch), |stream| stream.launch(launch)) {
+            Ok(()) => drop(self.server.counters.lone_launches.fetch_add(1, Relaxed)),
+            Err(error) => {
+                let name = self.server.modules.name_of(launch.kernel);
+                self.fail(error.during(format!("launch of `{name}`"), site))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes one call that moves bytes, unless the stream has failed.
+    fn transfer(
+        &mut self,
+        (name, site): (&'static str, &Site),
+        bytes: usize,
+        call: impl FnOnce(&NativeStream) -> Result<()>,
+    ) -> Result<()> {
+        if self.failure.is_some() {
+            return Ok(());
+        }
+        if bytes >= LONG_COPY {
+            self.flight.checkpoint()?;
+        }
+        self.flight.enqueue(1, call).or_else(|error| self.fail(error.during(name, site)))
+    }
+
+    fn fail(&mut self, error: Error) -> Result<()> {
+        self.server.driver.lost.is_complete()?;
+        self.failure.get_or_insert(error);
+        Ok(())
+    }
+
+    /// Uploads one chunk, which the flight keeps even if the call is lost with the device.
+    fn send(
+        &mut self,
+        to: Region,
+        offset: usize,
+        chunk: Chunk,
+        what: (&'static str, &Site),
+    ) -> Result<usize> {
+        let bytes = chunk.staged.len();
+        let sent = self.transfer(what, bytes, |stream| stream.upload(to.at(offset), &chunk.staged));
+        self.flight.keep(chunk);
+        sent.map(|()| bytes)
+    }
+
+    fn repeat(&mut self, to: Region, seed: Chunk, what: (&'static str, &Site)) -> Result<()> {
+        let mut filled = self.send(to, 0, seed, what)?;
+        while filled < to.bytes {
+            let bytes = filled.min(to.bytes - filled);
+            self.transfer(what, bytes, |stream| stream.copy(to.at(filled), to.address, bytes))?;
+            filled += bytes;
+        }
+        Ok(())
+    }
+
+    fn upload(&mut self, upload: &mut Upload, what: (&'static str, &Site)) -> Result<Outcome> {
+        match upload.next_chunk() {
+            None => return Ok(Outcome::Held(None)),
+            Some(Ok(chunk)) => upload.sent += self.send(upload.to, upload.sent, chunk, what)?,
+            Some(Err(error)) => {
+                self.fail(error.during(what.0, what.1))?;
+                return Ok(Outcome::Done);
+            }
+        }
+        Ok(if upload.sent == upload.to.bytes { Outcome::Done } else { Outcome::Advanced })
+    }
+
+    fn download(
+        &mut self,
+        download: &mut Download,
+        what: (&'static str, &Site),
+    ) -> Result<Outcome> {
+        if self.failure.is_some() {
+            return Ok(Outcome::Done);
+        }
+        if !self.flight.can_land() {
+            return Ok(Outcome::Held(None));
+        }
+        let (from, offset) = (download.from, download.received);
+        let bytes = CHUNK.min(from.bytes - offset);
+        match self.server.staging.take(bytes) {
+            Ok(mut staged) => {
+                let asked =
+                    self.transfer(what, bytes, |s| s.download(&mut staged, from.at(offset)));
+                let sink = self.failure.is_none().then(|| download.sink.clone());
+                self.flight.land(Landing { staged, offset, sink });
+                asked?;
+            }
+            Err(error) => self.fail(error.during(what.0, what.1))?,
+        }
+        download.received += bytes;
+        Ok(if download.received == from.bytes { Outcome::Done } else { Outcome::Advanced })
+    }
+
+    /// Waits natively if the fence's work is on this device already, and else holds the stream.
+    /// With `what`, the fence's failure becomes the stream's.
+    fn wait(&mut self, fence: &Fence, what: Option<(&'static str, &Site)>) -> Result<Outcome> {
+        let outcome = match fence.progress(self.server.id) {
+            Progress::Awaiting(stage) => return Ok(Outcome::Held(Some((fence.clone(), stage)))),
+            Progress::Issued(event, outcome) => {
+                self.flight.wait(&event, fence).map(|()| outcome)?
+            }
+            Progress::Resolved(outcome) => outcome,
+        };
+        if let (Err(error), Some((name, site))) = (outcome, what) {
+            self.fail(error.during(name, site))?;
+        }
+        Ok(Outcome::Done)
+    }
+}

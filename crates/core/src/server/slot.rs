@@ -1,0 +1,193 @@
+//! Submitting: room first, and then a number, a place and the dependencies in one step.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::command::{Command, Message};
+use super::issuer::Issuer;
+use super::lane::Inbox;
+use super::{Lane, Op};
+use crate::buffer::Access;
+use crate::error::Site;
+use crate::memory::{Point, Points};
+use crate::sync::MutexGuard;
+use crate::{Error, ErrorKind, Fence, Result};
+
+/// Room for one command. The lane is locked until it is dropped.
+pub(crate) struct Slot<'a> {
+    // Fields drop in order, so the errands run unlocked.
+    inbox: MutexGuard<'a, Inbox>,
+    errands: Errands<'a>,
+}
+
+/// What a submission leaves to do once its lane is unlocked.
+struct Errands<'a> {
+    lane: &'a Arc<Lane>,
+    woken: Option<Box<Issuer>>,
+    /// Fences that other lanes must put behind their commands, for this one to follow.
+    requests: Vec<(Point<Lane>, Fence)>,
+}
+
+impl Drop for Errands<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(issuer) = self.woken.take() {
+            self.lane.server.workers.schedule(issuer);
+        }
+        while let Some((point, fence)) = self.requests.pop() {
+            point.timeline.request(point.number, fence);
+        }
+    }
+}
+
+impl Lane {
+    /// Gets room for a command. Without any, blocks or gives `QueueFull`.
+    #[inline]
+    pub(crate) fn admit(self: &Arc<Self>, blocks: bool) -> Result<Slot<'_>> {
+        self.server.driver.origin.check()?;
+        loop {
+            let mut inbox = self.inbox.lock();
+            if inbox.refusal.is_none() && self.has_room(&mut inbox) {
+                let errands = Errands { lane: self, woken: None, requests: Vec::new() };
+                return Ok(Slot { inbox, errands });
+            }
+            drop(inbox);
+            self.wait_for_room(blocks)?;
+        }
+    }
+
+    #[cold]
+    fn wait_for_room(&self, blocks: bool) -> Result<()> {
+        match self.obstacle()? {
+            None => Ok(()),
+            Some(room) if blocks => room.wait_sync(),
+            Some(_) => {
+                let limit = self.server.config.queue_commands;
+                let message = format!(
+                    "the stream's queue holds its limit of {limit} commands; await `Stream::room`, \
+                     or raise `Config::queue_commands`"
+                );
+                Err(Error::new(ErrorKind::QueueFull, message))
+            }
+        }
+    }
+
+    /// A fence behind all that has been submitted.
+    pub(crate) fn fence(&self) -> Fence {
+        if let Err(error) = self.server.driver.origin.check() {
+            return Fence::resolved(Err(error));
+        }
+        let mut inbox = self.inbox.lock();
+        if let Some(verdict) = &inbox.verdict {
+            return Fence::resolved(self.server.driver.lost.is_complete().and(verdict.clone()));
+        }
+        // Sharing the last fence bounds how many a held stream can collect.
+        if inbox.fenced == Some(inbox.submitted)
+            && let Some(fence) = inbox.fences.back().and_then(|fence| fence.upgrade())
+        {
+            return fence;
+        }
+        let fence = self.append_fence(&mut inbox);
+        self.unlock_and_nudge(inbox);
+        fence
+    }
+
+    fn append_fence(&self, inbox: &mut Inbox) -> Fence {
+        let fence = self.register_fence(inbox);
+        inbox.fenced = Some(inbox.submitted);
+        inbox.sender.send(Message::Fence(inbox.submitted, fence.clone()));
+        fence
+    }
+
+    fn register_fence(&self, inbox: &mut Inbox) -> Fence {
+        while let Some(oldest) = inbox.fences.front()
+            && oldest.upgrade().is_none_or(|fence| fence.is_resolved())
+        {
+            inbox.fences.pop_front();
+        }
+        let fence = self.new_fence();
+        inbox.fences.push_back(fence.downgrade());
+        inbox.fenced = None;
+        fence
+    }
+
+    fn new_fence(&self) -> Fence {
+        Fence::new(Some(self.server.id), self.server.waiter_spin)
+    }
+
+    /// Has `fence` resolve when command `number` is done, however long ago that was submitted.
+    fn request(&self, number: u64, fence: Fence) {
+        let mut inbox = self.inbox.lock();
+        if inbox.verdict.is_none() {
+            inbox.sender.send(Message::Fence(number, fence));
+            return self.unlock_and_nudge(inbox);
+        }
+        drop(inbox);
+        // After an abort the command may still be running, and the follower is aborted as well.
+        if self.check_aborted().is_ok() {
+            fence.resolve(Ok(()));
+        }
+    }
+}
+
+impl Slot<'_> {
+    /// Queues a command that makes these accesses.
+    #[inline]
+    pub(crate) fn submit(&mut self, op: Op, site: Site, accesses: &mut [Access<'_>]) {
+        let number = self.inbox.submitted + 1;
+        let follows = record(accesses, self.errands.lane, number);
+        for point in follows.iter() {
+            self.follow(point, &site);
+        }
+        self.inbox.sender.send(Message::Command(Command { op, site }));
+        self.inbox.submitted = number;
+        self.errands.woken = self.inbox.nudge();
+    }
+
+    /// A fence right behind the command just submitted, with no other thread's work between.
+    pub(crate) fn fence(mut self) -> Fence {
+        self.errands.lane.append_fence(&mut self.inbox)
+    }
+
+    pub(crate) fn recover(mut self, site: Site) -> Fence {
+        let fence = self.errands.lane.register_fence(&mut self.inbox);
+        self.submit(Op::Recover(fence.clone()), site, &mut []);
+        fence
+    }
+
+    #[cold]
+    fn follow(&mut self, point: &Point<Lane>, site: &Site) {
+        let (id, followed) = (point.timeline.id, &mut self.inbox.followed);
+        let known = followed.iter().position(|(lane, _)| *lane == id);
+        if known.is_some_and(|index| followed[index].1 >= point.number) {
+            return;
+        }
+        let replaced = known.unwrap_or(followed.len() - 1);
+        followed[..=replaced].rotate_right(1);
+        followed[0] = (id, point.number);
+        let fence = self.errands.lane.new_fence();
+        let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
+        self.inbox.sender.send(Message::Command(command));
+        self.errands.requests.push((point.clone(), fence));
+    }
+}
+
+/// Notes a command's uses of its buffers, and returns the other streams' commands that it follows.
+///
+/// It holds all its buffers' locks at once. Taken one at a time, two commands could each come first
+/// on one buffer, and their streams would wait for each other for ever.
+#[inline]
+fn record(accesses: &mut [Access<'_>], lane: &Arc<Lane>, number: u64) -> Points<Lane> {
+    accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.storage));
+    let mut follows = Points::default();
+    let mut locks = SmallVec::<[_; 8]>::new();
+    for same in accesses.chunk_by(|a, b| std::ptr::eq(a.storage, b.storage)) {
+        let mut uses = same[0].storage.uses.lock();
+        for access in same.iter().filter(|access| access.region.bytes > 0) {
+            uses.record(access.region.range(), access.mode, (lane, number), &mut follows);
+        }
+        locks.push(uses);
+    }
+    follows
+}

@@ -1,0 +1,49 @@
+//! Spinning before a sleep.
+
+use std::time::{Duration, Instant};
+
+use crate::WaitPolicy;
+use crate::config::cores;
+
+/// About what waking a sleeping thread costs, so a wrong guess at most doubles the price.
+const WINDOW: Duration = Duration::from_micros(100);
+/// Covers a round trip to the device. After it, a spinner lets other threads have its core.
+const GREEDY: Duration = Duration::from_micros(30);
+
+/// How long to spin, and how politely.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Spin {
+    window: Duration,
+    greedy: Duration,
+}
+
+impl Spin {
+    /// For a server thread with nothing to do.
+    pub(crate) fn for_server(policy: WaitPolicy) -> Self {
+        Self {
+            window: if policy == WaitPolicy::Sleep { Duration::ZERO } else { WINDOW },
+            // On a small machine, the thread that we wait for may need this very core.
+            greedy: if cores() >= 4 { GREEDY } else { Duration::ZERO },
+        }
+    }
+
+    /// For a thread that waits for a fence.
+    pub(crate) fn for_waiter(policy: WaitPolicy) -> Self {
+        let spin = Self::for_server(policy);
+        if policy == WaitPolicy::Spin { Self { window: Duration::MAX, ..spin } } else { spin }
+    }
+
+    /// Pauses for a moment, or returns false if a spin that began at `start` is over.
+    pub(crate) fn pause(self, start: Instant) -> bool {
+        let elapsed = start.elapsed();
+        if elapsed >= self.window {
+            return false;
+        }
+        if elapsed < self.greedy {
+            std::hint::spin_loop();
+        } else {
+            std::thread::yield_now();
+        }
+        true
+    }
+}

@@ -1,0 +1,222 @@
+//! Streams: how work is submitted.
+
+mod room;
+mod transfer;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+pub use room::Backlog;
+
+use crate::buffer::Access;
+use crate::error::Site;
+use crate::server::{Lane, Op, no_handles};
+use crate::sync::Mutex;
+use crate::{
+    Args, BoxError, Device, Error, ErrorKind, Fence, Kernel, KernelArgs, LaunchConfig, Pending,
+    Result, StreamFlags,
+};
+
+/// A queue of work that runs in the order of submission, from however many threads. Clones submit
+/// to the same queue. Work starts without a flush, and dropping the stream cancels nothing.
+///
+/// # Failure
+///
+/// A stream behaves like a function with `?` after each step. What a call can know, it returns, and
+/// the stream stays healthy. What fails later fails the stream: its later work is skipped, and its
+/// later fences give the first cause, until [`recover`](Self::recover). Reading bytes that skipped
+/// work was to write fails the reading stream in turn.
+#[derive(Clone)]
+pub struct Stream {
+    handle: Arc<Handle>,
+    /// Whether a full queue blocks the caller.
+    blocks: bool,
+}
+
+struct Handle {
+    lane: Arc<Lane>,
+    device: Device,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.lane.server.driver.origin.is_here() {
+            self.lane.close(&no_handles());
+        }
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(device: &Device, lane: Arc<Lane>) -> Self {
+        Self { handle: Arc::new(Handle { lane, device: device.clone() }), blocks: true }
+    }
+
+    /// The device that it runs on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.handle.device
+    }
+
+    /// The priority that it was made with.
+    pub fn priority(&self) -> i32 {
+        self.lane().options.priority
+    }
+
+    /// The flags that it was made with.
+    pub fn flags(&self) -> StreamFlags {
+        self.lane().options.flags
+    }
+
+    /// The label that it was made with, which may be empty.
+    pub fn label(&self) -> &str {
+        &self.lane().options.label
+    }
+
+    /// Queues a kernel. The shape is checked against the limits of the device and the kernel, and
+    /// the arguments' sizes against the kernel's parameters where the driver tells them.
+    ///
+    /// # Safety
+    ///
+    /// The arguments must match the kernel's parameters. The kernel must stay within its buffers,
+    /// and do to each no more than its argument declares (see [`KernelArg`](crate::KernelArg)).
+    #[inline]
+    #[track_caller]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: impl KernelArgs,
+    ) -> Result<()> {
+        let mut list = Args::new();
+        list.extend(args);
+        self.submit_launch(kernel, config, &mut list)
+    }
+
+    #[track_caller]
+    fn submit_launch(
+        &self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &mut Args<'_>,
+    ) -> Result<()> {
+        let site = self.site();
+        let mut submit = || {
+            self.check_device(kernel.device(), "the kernel")?;
+            self.check_buffers(&args.buffers)?;
+            kernel.check_config(&config)?;
+            kernel.check_args(&args.packed)?;
+            if config.grid.contains(&0) {
+                return self.device().health();
+            }
+            let op =
+                Op::Launch { kernel: kernel.raw(), config, args: std::mem::take(&mut args.packed) };
+            self.submit(op, &site, &mut args.buffers)
+        };
+        submit().map_err(|error| error.during(format!("launch of `{}`", kernel.name()), &site))
+    }
+
+    /// Queues a closure, which runs on a helper thread when the earlier work is done. If it fails or
+    /// panics, the stream fails with [`ErrorKind::Task`].
+    ///
+    /// It may submit work, wait, and drop any handle. It holds the stream until it returns, so it
+    /// must not wait for this stream's later work, or for room on it.
+    #[track_caller]
+    pub fn host_task(
+        &self,
+        task: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
+    ) -> Result<()> {
+        self.operation("host_task", |site| {
+            let origin = site.clone();
+            let task = move || {
+                // Wrapping the error calls its `Display`, which is the user's code too.
+                let outcome = catch_unwind(AssertUnwindSafe(|| task().map_err(Error::task)));
+                let panicked = |panic| Err(Error::panicked(ErrorKind::Task, "the task", panic));
+                outcome.unwrap_or_else(panicked).map_err(|error| error.during("host_task", &origin))
+            };
+            self.submit(Op::Task(Some(Box::new(task))), site, &mut [])
+        })
+    }
+
+    /// A fence behind the work submitted so far. It calls no driver and never waits for room.
+    pub fn fence(&self) -> Fence {
+        self.lane().fence()
+    }
+
+    /// Calls `work` now, on this thread, and hands its value over once what it submitted to the
+    /// stream is done.
+    pub fn enqueue<T>(&self, work: impl FnOnce(&Stream) -> Result<T>) -> Result<Pending<T>> {
+        let value = work(self)?;
+        Ok(Pending::new(self.fence(), Arc::new(Mutex::new(Some(value)))))
+    }
+
+    /// Blocks this thread until the work submitted so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.fence().wait_sync()
+    }
+
+    /// Queues the end of a failure: the work that follows runs again. The fence resolves with the
+    /// failure that was cleared, if there was one.
+    #[track_caller]
+    pub fn recover(&self) -> Result<Fence> {
+        self.operation("recover", |site| Ok(self.lane().admit(self.blocks)?.recover(site.clone())))
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for(&self, fence: &Fence) -> Result<()> {
+        self.operation("wait_async", |site| match fence.is_complete() {
+            Ok(true) => self.device().health(),
+            _ => self.submit(Op::Wait(fence.clone()), site, &mut []),
+        })
+    }
+
+    #[inline]
+    fn lane(&self) -> &Arc<Lane> {
+        &self.handle.lane
+    }
+
+    #[inline]
+    #[track_caller]
+    fn site(&self) -> Site {
+        Site::caller(self.lane().server.config.debug)
+    }
+
+    /// Runs a call's body, and names the call in its error.
+    #[inline]
+    #[track_caller]
+    fn operation<T>(&self, name: &'static str, body: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
+        let site = self.site();
+        body(&site).map_err(|error| error.during(name, &site))
+    }
+
+    #[inline]
+    fn submit(&self, op: Op, site: &Site, accesses: &mut [Access<'_>]) -> Result<()> {
+        self.lane().admit(self.blocks)?.submit(op, site.clone(), accesses);
+        Ok(())
+    }
+
+    #[inline]
+    fn check_buffers(&self, accesses: &[Access<'_>]) -> Result<()> {
+        accesses.iter().try_for_each(|access| self.check_device(&access.storage.device, "a buffer"))
+    }
+
+    #[inline]
+    fn check_device(&self, device: &Device, what: &str) -> Result<()> {
+        #[cold]
+        fn foreign(what: &str, theirs: &Device, ours: &Device) -> Error {
+            Error::invalid(format!(
+                "{what} belongs to another device, {}, than the stream, which is on {}; each `open` \
+                 starts a server of its own, so share one `Device` by cloning it",
+                theirs.info(),
+                ours.info()
+            ))
+        }
+        if device == self.device() { Ok(()) } else { Err(foreign(what, device, self.device())) }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:?} on {})", self.label(), self.device().info().spec())
+    }
+}

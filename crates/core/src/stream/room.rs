@@ -1,0 +1,64 @@
+//! Backpressure, for callers that must not block.
+
+use super::Stream;
+use crate::Result;
+
+/// What a stream's queue holds, in the units of its two bounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backlog {
+    /// Commands that are submitted and not yet issued.
+    pub commands: usize,
+    /// Bytes set aside for uploads that have not finished.
+    pub staged_bytes: usize,
+}
+
+impl Stream {
+    /// A handle to the same stream whose calls give [`QueueFull`](crate::ErrorKind::QueueFull) where
+    /// they would have waited for room. Nothing of such a call is queued.
+    ///
+    /// An upload larger than [`Config::queue_bytes`](crate::Config::queue_bytes) is taken only when
+    /// the stream is empty, and the call then lasts while its chunks go out.
+    #[must_use]
+    pub fn no_wait(&self) -> Stream {
+        Self { blocks: false, ..self.clone() }
+    }
+
+    /// Waits until the queue has room for a command that stages this many bytes: an upload's size,
+    /// and zero for the rest.
+    ///
+    /// It reserves nothing, so dropping the future is harmless, and another thread may take the
+    /// room first. Use it with [`no_wait`](Self::no_wait), and try again on `QueueFull`.
+    pub fn room(&self, staged_bytes: usize) -> impl Future<Output = Result<()>> + Send + use<> {
+        let stream = self.clone();
+        async move {
+            let lane = stream.lane();
+            loop {
+                stream.device().health()?;
+                let obstacle = match lane.obstacle()? {
+                    Some(obstacle) => Some(obstacle),
+                    None if staged_bytes == 0 => None,
+                    None if staged_bytes <= lane.server.config.queue_bytes => {
+                        lane.staged.obstacle(staged_bytes)?
+                    }
+                    None if lane.is_empty() => lane.staged.obstacle(stream.window(staged_bytes))?,
+                    None => Some(lane.fence()),
+                };
+                // A failed stream still takes commands, and a lost device shows in the next round.
+                match obstacle {
+                    Some(obstacle) => drop(obstacle.await),
+                    None => return Ok(()),
+                }
+            }
+        }
+    }
+
+    /// What the queue holds now. It reads as empty in a forked child.
+    pub fn backlog(&self) -> Backlog {
+        let lane = self.lane();
+        if !lane.server.driver.origin.is_here() {
+            return Backlog::default();
+        }
+        Backlog { commands: lane.queued(), staged_bytes: lane.staged.used() }
+    }
+}

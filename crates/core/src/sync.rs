@@ -1,0 +1,65 @@
+//! Every lock, atomic, channel and thread of the protocol comes from here, so that loom can run
+//! the real code.
+
+use std::sync::PoisonError;
+use std::time::Duration;
+
+#[cfg(streamfence_loom)]
+use loom::sync as imp;
+#[cfg(not(streamfence_loom))]
+use std::sync as imp;
+
+#[cfg(not(streamfence_loom))]
+pub(crate) use crossbeam_channel as channel;
+pub(crate) use imp::{MutexGuard, atomic};
+#[cfg(not(streamfence_loom))]
+pub(crate) use std::thread;
+#[cfg(streamfence_loom)]
+pub(crate) use {crate::models::channel, loom::thread};
+
+/// A mutex without poisoning. No code of the user's or the driver's runs under the protocol's locks.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(imp::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(imp::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Condvar(imp::Condvar);
+
+impl Condvar {
+    /// May return early, so callers check their condition and their clock.
+    pub(crate) fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'a, T> {
+        match timeout {
+            None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(t) => self.0.wait_timeout(guard, t).unwrap_or_else(PoisonError::into_inner).0,
+        }
+    }
+
+    pub(crate) fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
+
+/// A number that no other call returns, and never zero.
+pub(crate) fn unique_id() -> u64 {
+    use std::sync::atomic::{AtomicU64, Ordering};
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
