@@ -7,8 +7,8 @@ mod boxed;
 mod chains;
 mod handles;
 mod launch;
-pub mod support;
 mod source;
+pub mod support;
 
 use std::any::Any;
 use std::ptr::NonNull;
