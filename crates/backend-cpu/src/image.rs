@@ -28,13 +28,30 @@ pub(crate) struct Image {
     pub library: Vec<u8>,
 }
 
-/// The name of this machine's instruction set, and the compiler options that select it.
-pub(crate) fn target() -> (&'static str, &'static [&'static str]) {
+/// An instruction set's name, and the compiler options that select it.
+type Target = (&'static str, &'static [&'static str]);
+
+/// What this machine can run, from the plainest to the best.
+fn targets() -> Vec<Target> {
+    #[allow(unused_mut, reason = "only x86 has more than one")]
+    let mut targets: Vec<Target> = vec![(std::env::consts::ARCH, &[])];
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-        return ("x86_64+avx2", &["-mavx2", "-mfma"]);
+    {
+        use std::arch::is_x86_feature_detected as has;
+        if has!("avx2") && has!("fma") {
+            targets.push(("x86_64+avx2", &["-mavx2", "-mfma"]));
+            // Its masks make the `if (i < n)` of most kernels nearly free.
+            if has!("avx512vl") && has!("avx512bw") && has!("avx512dq") {
+                targets
+                    .push(("x86_64+avx512", &["-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma"]));
+            }
+        }
     }
-    (std::env::consts::ARCH, &[])
+    targets
+}
+
+pub(crate) fn target() -> Target {
+    targets().pop().expect("the plainest is always there")
 }
 
 /// Changes whenever the C++ side of the interface does.
@@ -74,7 +91,7 @@ impl Image {
         }
         let [_, made_for, sum] = head[..] else { return Err(damaged()) };
         let here = target().0;
-        if made_for != here && made_for != std::env::consts::ARCH {
+        if targets().iter().all(|(name, _)| *name != made_for) {
             return Err(refuse(&format!("it needs {made_for}, and this machine is {here}")));
         }
         if sum != checksum(rest) {

@@ -46,6 +46,28 @@ pub(super) fn location(source: &str, offset: usize) -> String {
     marked.unwrap_or_else(|| "<source>".into())
 }
 
+/// Clang writes the accents of a file name in octal, and then refuses to read that back.
+pub(super) fn unescape_markers(source: &[u8]) -> String {
+    let mut text = Vec::with_capacity(source.len());
+    for mut line in source.split_inclusive(|&byte| byte == b'\n') {
+        if line.starts_with(b"# ") {
+            while let Some(&first) = line.first() {
+                let (bytes, taken): (&[u8], _) = match *line {
+                    [b'\\', b'\\', ..] => (br"\\", 2),
+                    [b'\\', a @ b'2'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
+                        (&[(a & 3) << 6 | (b & 7) << 3 | (c & 7)], 4)
+                    }
+                    _ => (&[first], 1),
+                };
+                text.extend(bytes);
+                line = &line[taken..];
+            }
+        }
+        text.extend(line);
+    }
+    String::from_utf8_lossy(&text).into_owned()
+}
+
 fn is_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | b'\\' | 0x80..)
 }
@@ -83,6 +105,12 @@ mod tests {
         let texts: Vec<_> = tokens(source, 0).iter().map(|token| token.text).collect();
         let expected = "f|(|\"asm \\\" {\"|,|'}'|,|1'000.5f|,|R\"x()\" while ()x\"|,|é|)";
         assert_eq!(texts.join("|"), expected);
+    }
+
+    #[test]
+    fn only_the_accents_in_markers_are_unescaped() {
+        let text = unescape_markers(b"# 1 \"\\303\\251\\\\303\"\n\"\\303\"");
+        assert_eq!(text, "# 1 \"é\\\\303\"\n\"\\303\"");
     }
 
     #[test]

@@ -13,7 +13,9 @@ const ALWAYS: &[&str] = &[
     "-fno-exceptions",
     "-fno-rtti",
     "-fno-threadsafe-statics",
+    // A GPU has neither, and a loop with a condition in it vectorises only without them.
     "-fno-math-errno",
+    "-fno-trapping-math",
     // Kernels read memory through `float4*` and the like as a matter of course.
     "-fno-strict-aliasing",
     // The same results on every processor, whether it fuses multiplications and additions or not.
@@ -33,8 +35,7 @@ const ALWAYS: &[&str] = &[
 ];
 
 /// As on a GPU, infinities and NaNs still work, and sums keep their order.
-const FAST_MATH: &[&str] =
-    &["-ffp-contract=fast", "-freciprocal-math", "-fno-signed-zeros", "-fno-trapping-math"];
+const FAST_MATH: &[&str] = &["-ffp-contract=fast", "-freciprocal-math", "-fno-signed-zeros"];
 
 /// The options that are accepted, and what each becomes. NVRTC's own spellings are among them.
 const ACCEPTED: &[(&str, &[&str])] = &[

@@ -32,10 +32,9 @@ struct Frame {
     Reply (*pause)(void* fiber, const Request*);
 };
 
-// Nothing takes the address of these, so the compiler can keep them in registers, and vectorise
+// While nothing takes the address of these, the compiler can keep them in registers, and vectorise
 // the loop over a block's threads.
-static __thread uint3 threadIdx, blockIdx;
-static __thread dim3 blockDim, gridDim;
+static __thread Index threadIdx, blockIdx, blockDim, gridDim;
 static __thread Frame* frame;
 static __thread void* fiber;
 static __thread bool has_paused;
@@ -72,15 +71,23 @@ struct DynamicShared {
     template <class T> operator T*() const { return (T*)frame->shared; }
 };
 
+// In a grid of at most this many blocks along x, every thread's index along x fits an int.
+constexpr unsigned narrow_grid = 1 << 21;
+
 // Runs the block's threads from `first` on, and then, if it began with thread 0, further blocks.
 // A thread that has paused is the last: other fibers have run those after it.
-template <auto Kernel, class... A>
+template <auto Kernel, bool Narrow, class... A>
 __SF_INLINE void run(Frame* from, unsigned first, A... args) {
-    const unsigned width = from->block_dim.x, height = from->block_dim.y, depth = from->block_dim.z;
+    // The two bounds change nothing. They show the compiler that `blockIdx.x * blockDim.x +
+    // threadIdx.x` cannot wrap, so that neighbouring threads touch neighbouring memory.
+    const unsigned width = blockDim.x < 1024 ? blockDim.x : 1024;
+    const unsigned height = blockDim.y, depth = blockDim.z;
     unsigned x = first, y = 0, z = 0;
     if (first >= width) x = first % width, y = first / width % height, z = first / width / height;
     has_paused = false;
     for (;;) {
+        const unsigned column = Narrow ? blockIdx.x % narrow_grid : blockIdx.x;
+        blockIdx.x = column, blockDim.x = width;
         for (; z < depth; ++z, y = 0) {
             for (; y < height; ++y, x = 0) {
                 for (; x < width; ++x) {
@@ -100,15 +107,21 @@ __SF_INLINE void run(Frame* from, unsigned first, A... args) {
     }
 }
 
+template <auto Kernel, class... A>
+__attribute__((noinline, cold)) void run_wide(Frame* from, unsigned first, A... args) {
+    run<Kernel, false>(from, first, args...);
+}
+
 // An argument's bytes need not be aligned for its type, nor the type have a default constructor.
 template <class T> union Argument {
     T value;
     __SF_INLINE Argument(const void* bytes) { __builtin_memcpy((void*)&value, bytes, sizeof(T)); }
 };
 
-template <auto Kernel, class... A, class... Ready>
+template <auto Kernel, class... Ready>
 __SF_INLINE void unpack(Frame* from, unsigned first, void (*)(), Ready... ready) {
-    run<Kernel>(from, first, ready...);
+    if (gridDim.x <= narrow_grid) run<Kernel, true>(from, first, ready...);
+    else run_wide<Kernel>(from, first, ready...);
 }
 
 template <auto Kernel, class Next, class... A, class... Ready>
@@ -121,10 +134,11 @@ template <auto Kernel> __SF_INLINE void enter(Frame* from, void* on, unsigned fi
     fiber = on;
     if (first == 0) {
         frame = from;
-        gridDim = from->grid_dim;
-        blockDim = from->block_dim;
-        const uint64_t row = from->block / gridDim.x;
-        blockIdx.x = from->block % gridDim.x, blockIdx.y = row % gridDim.y, blockIdx.z = row / gridDim.y;
+        const uint3 grid = from->grid_dim, block = from->block_dim;
+        gridDim.x = grid.x, gridDim.y = grid.y, gridDim.z = grid.z;
+        blockDim.x = block.x, blockDim.y = block.y, blockDim.z = block.z;
+        const uint64_t row = from->block / grid.x;
+        blockIdx.x = from->block % grid.x, blockIdx.y = row % grid.y, blockIdx.z = row / grid.y;
     }
     unpack<Kernel>(from, first, Kernel);
 }

@@ -3,6 +3,11 @@
 
 #define STREAMFENCE_CPU 1
 
+// Tells compile.rs which compiler this is.
+#ifdef __clang__
+namespace __sf_clang {}
+#endif
+
 #define __host__
 #define __device__
 #define __constant__
@@ -84,10 +89,22 @@ __SF_VECTORS(ulonglong, unsigned long long)
 __SF_VECTORS(float, float)
 __SF_VECTORS(double, double)
 
+namespace __sf {
+// The type of `threadIdx` and its kin. If the fields were neighbours, GCC would move them as one
+// vector somewhere, and from then on assume that any pointer may point at them.
+struct Index {
+    alignas(64) unsigned x;
+    alignas(64) unsigned y;
+    alignas(64) unsigned z;
+    __SF_INLINE constexpr operator uint3() const { return {x, y, z}; }
+};
+}
+
 struct dim3 {
     unsigned x, y, z;
     constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
     constexpr dim3(uint3 v) : x(v.x), y(v.y), z(v.z) {}
+    __SF_INLINE constexpr dim3(const __sf::Index& v) : x(v.x), y(v.y), z(v.z) {}
     constexpr operator uint3() const { return {x, y, z}; }
 };
 

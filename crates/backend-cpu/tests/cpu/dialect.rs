@@ -259,3 +259,20 @@ fn the_threads_of_a_block_sleep_together_by_a_clock_in_nanoseconds() {
     assert!(rig.read::<u64>(out, 1024).iter().all(|slept| (30_000_000..elapsed).contains(slept)));
     assert!(elapsed < 15_000_000_000, "one after another, they would take 30 s");
 }
+
+#[test]
+fn a_grid_of_millions_of_blocks_has_exact_indices() {
+    let rig = Rig::new();
+    let kernel = rig.kernel(
+        r#"extern "C" __global__ void k(unsigned* out) {
+            const uint3 block = blockIdx;
+            const dim3 grid = gridDim, size(blockDim);
+            out[block.x] += block.x + (grid.x ^ gridDim.x) + size.y;
+        }"#,
+    );
+    for blocks in [1 << 21, (1 << 21) + 3] {
+        let out = rig.zeros::<u32>(blocks as usize);
+        rig.run(kernel, line(blocks, 1), args![out]).unwrap();
+        assert!(rig.read::<u32>(out, blocks as usize).into_iter().eq(1..=blocks));
+    }
+}
