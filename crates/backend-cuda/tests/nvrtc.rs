@@ -114,3 +114,12 @@ fn nvrtc_and_its_builtins_are_found_under_cuda_home() {
         assert!(ptx(PORTABLE, &Default::default()).contains(".entry portable"));
     });
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_conformance_kernel_compiles() {
+    for (name, source) in streamfence_conformance::kernels::ALL {
+        let cubin = compile(source, &CompileOptions::default().name(*name), "sm_90").unwrap();
+        assert!(cubin.starts_with(b"\x7fELF"));
+    }
+}

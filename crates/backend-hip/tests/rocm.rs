@@ -105,3 +105,14 @@ fn short_macros_headers_and_fast_maths_reach_the_compiler() {
     assert!(!holds(&quiet, "assertion"));
     assert!(build(options.define("NDEBUG", "").fast_math(true)).len() < quiet.len());
 }
+
+#[test]
+#[ignore = "needs ROCm"]
+fn every_conformance_kernel_compiles() {
+    for &(name, source) in streamfence_conformance::kernels::ALL {
+        for architecture in ARCHITECTURES {
+            let code = compile(source, &CompileOptions::default().name(name), architecture);
+            assert!(holds(&code.unwrap(), ".kd"), "{name} has no kernel");
+        }
+    }
+}
