@@ -8,6 +8,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 
+use streamfence_core::{Device, Result};
+
 pub use block::Block;
 pub use parameters::{Parameters, Ptr};
 
@@ -21,6 +23,26 @@ use crate::work::Call;
 /// The closure is called once for each block, on several threads at once. Its second parameter is
 /// a tuple of the launch's arguments, in which a buffer is a [`Ptr`]. Launches are checked against
 /// the sizes of these types. A panic in the closure is a device fault.
+///
+/// ```
+/// use streamfence_backend_cpu::{CpuBackend, Ptr, RustKernel};
+/// use streamfence_core::{Config, Device, LaunchConfig};
+///
+/// let device = Device::new(CpuBackend::new(), Config::default())?;
+/// let scale = RustKernel::new("scale", |block, (by, data, n): (f32, Ptr<f32>, u32)| {
+///     // SAFETY: the buffer has n elements, and each block takes different ones.
+///     let mine = unsafe { data.slice_mut(block.linear(n as usize)) };
+///     mine.iter_mut().for_each(|x| *x *= by);
+/// });
+/// let scale = scale.load(&device)?;
+///
+/// let stream = device.stream()?;
+/// let mut data = stream.upload(&[1.0f32, 2.0, 3.0])?;
+/// // SAFETY: the arguments match the kernel.
+/// unsafe { stream.launch(&scale, LaunchConfig::linear(3), (2.0f32, &mut data, 3u32))? };
+/// assert_eq!(stream.download(&data)?.wait_sync()?, [2.0, 4.0, 6.0]);
+/// # Ok::<(), streamfence_core::Error>(())
+/// ```
 pub struct RustKernel(Kernel);
 
 impl RustKernel {
@@ -36,6 +58,16 @@ impl RustKernel {
             parameters: P::SIZES.to_vec(),
         };
         Self(Kernel { signature, code: Box::new(Closure(body, PhantomData)) })
+    }
+
+    /// Loads the kernel onto a device, ready to launch.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](streamfence_core::ErrorKind::Unsupported) if the device is not a CPU.
+    pub fn load(self, device: &Device) -> Result<streamfence_core::Kernel> {
+        let name = self.0.signature.name.clone();
+        device.load_object(self)?.kernel(&name)
     }
 
     pub(crate) fn into_kernel(self) -> Kernel {

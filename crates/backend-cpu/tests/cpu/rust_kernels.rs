@@ -1,8 +1,8 @@
 //! Kernels written in Rust.
 
-use streamfence_backend_cpu::{Ptr, RustKernel};
+use streamfence_backend_cpu::{CpuBackend, Ptr, RustKernel};
 use streamfence_core::backend::ComputeBackend;
-use streamfence_core::{ErrorKind, LaunchConfig};
+use streamfence_core::{Config, Device, ErrorKind, LaunchConfig};
 
 use crate::rig::{Rig, assert_says};
 
@@ -54,4 +54,23 @@ fn an_object_of_another_type_is_refused() {
     let error = Rig::new().backend.load_object(Box::new("kernel")).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_says(&error, &["RustKernel"]);
+}
+
+#[test]
+fn a_device_checks_the_arguments_and_reports_a_panic() {
+    let device = Device::new(CpuBackend::new(), Config::default()).unwrap();
+    let kernel = RustKernel::new("picky", |_, (n,): (u32,)| assert!(n < 3, "{n} is too many"));
+    let (kernel, stream) = (kernel.load(&device).unwrap(), device.stream().unwrap());
+    let config = LaunchConfig::linear(1000);
+    // SAFETY: the kernel touches no memory.
+    unsafe {
+        let wrong = stream.launch(&kernel, config, (1u64,));
+        assert_eq!(wrong.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        stream.launch(&kernel, config, (1u32,)).unwrap();
+        stream.synchronize().unwrap();
+        stream.launch(&kernel, config, (7u32,)).unwrap();
+    }
+    let error = stream.synchronize().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::DeviceLost);
+    assert_says(&error, &["`picky`", "7 is too many"]);
 }
