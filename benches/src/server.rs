@@ -1,0 +1,42 @@
+//! The workload through streamfence.
+
+use anyhow::Result;
+use streamfence::{Buffer, Device, Kernel, LaunchConfig, Stream};
+
+use crate::workload::{BLOCK, Contender, KERNELS, LANES, Lane, SOURCE, Step};
+
+struct ServerLane {
+    stream: Stream,
+    kernels: Vec<Kernel>,
+    number: Buffer<u32>,
+}
+
+pub fn contender(name: &'static str, device: &Device) -> Result<Contender> {
+    let module = device.compile(SOURCE)?;
+    let kernels = KERNELS.iter().map(|name| module.kernel(name)).collect::<Result<Vec<_>, _>>()?;
+    let lane = |_| -> Result<Box<dyn Lane>> {
+        let stream = device.stream()?;
+        Ok(Box::new(ServerLane { number: stream.zeros(1)?, kernels: kernels.clone(), stream }))
+    };
+    Ok(Contender { name, lanes: (0..LANES).map(lane).collect::<Result<_>>()? })
+}
+
+impl Lane for ServerLane {
+    fn launch(&mut self, step: Step) -> Result<()> {
+        let config = LaunchConfig::new([step.blocks, 1, 1], [BLOCK, 1, 1]);
+        let args = (&mut self.number, step.argument);
+        // SAFETY: every kernel takes a pointer to one number, and a number.
+        Ok(unsafe { self.stream.launch(&self.kernels[step.kernel], config, args) }?)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    fn take(&mut self) -> Result<u32> {
+        let number = self.stream.download(&self.number)?;
+        self.stream.fill(&mut self.number, 0)?;
+        self.wait()?;
+        Ok(number.wait_sync()?[0])
+    }
+}
