@@ -174,12 +174,21 @@ impl Error {
         self
     }
 
-    /// Names the operation, unless the error is an earlier one's or the whole device's.
+    /// Names the call that failed, unless the error is an earlier call's or the whole device's.
     #[cold]
-    pub(crate) fn during(mut self, operation: impl Into<Cow<'static, str>>, site: &Site) -> Self {
+    pub(crate) fn during(self, site: &Site) -> Self {
+        self.during_as((*site.operation).into(), site)
+    }
+
+    #[cold]
+    pub(crate) fn during_launch(self, kernel: &str, site: &Site) -> Self {
+        self.during_as(format!("launch of `{kernel}`").into(), site)
+    }
+
+    fn during_as(mut self, operation: Cow<'static, str>, site: &Site) -> Self {
         if self.0.operation.is_none() && self.0.kind != ErrorKind::DeviceLost {
             let details = Arc::make_mut(&mut self.0);
-            details.operation = Some(operation.into());
+            details.operation = Some(operation);
             details.location = Some(site.location);
             if let Some(backtrace) = &site.backtrace {
                 details.backtrace = Arc::clone(backtrace);
@@ -254,9 +263,13 @@ impl fmt::Debug for Backtrace {
     }
 }
 
-/// Where an operation was submitted, kept in case it fails later.
+/// The name of a public method. The second reference keeps commands a word smaller.
+pub(crate) type Operation = &'static &'static str;
+
+/// A call that submitted work, kept in case that fails later.
 #[derive(Clone)]
 pub(crate) struct Site {
+    operation: Operation,
     location: &'static Location<'static>,
     backtrace: Option<Arc<Backtrace>>,
 }
@@ -264,7 +277,7 @@ pub(crate) struct Site {
 impl Site {
     #[inline]
     #[track_caller]
-    pub(crate) fn caller(debug: bool) -> Self {
-        Self { location: Location::caller(), backtrace: debug.then(Backtrace::capture) }
+    pub(crate) fn caller(operation: Operation, debug: bool) -> Self {
+        Self { operation, location: Location::caller(), backtrace: debug.then(Backtrace::capture) }
     }
 }

@@ -78,17 +78,4 @@ impl Op {
             .chain(read.map(|region| (*region, Mode::Read)))
             .chain(written.map(|region| (*region, Mode::Overwrite)))
     }
-
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::Launch { .. } => "launch",
-            Self::Copy { .. } => "copy",
-            Self::Fill { .. } | Self::Repeat { .. } => "fill",
-            Self::Upload(_) => "upload",
-            Self::Download(_) => "download",
-            Self::Task(_) => "host_task",
-            Self::Wait(_) | Self::Follow(_) => "wait_async",
-            Self::Recover(_) => "recover",
-        }
-    }
 }

@@ -174,6 +174,7 @@ impl Issuer {
             numbered += u64::from(!matches!(op, Op::Follow(_)));
         }
         self.backlog.drain(..count);
+        self.lane.set_failed(self.failure.is_some());
         self.flight.count(numbered);
     }
 

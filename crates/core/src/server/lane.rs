@@ -37,6 +37,8 @@ pub(crate) struct Lane {
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
     wants_room: AtomicBool,
     aborted: AtomicBool,
+    /// Whether the last command issued left the stream failed. `completed` publishes it.
+    failed: AtomicBool,
     pub(super) inbox: CachePadded<Mutex<Inbox>>,
     /// Written by the issuer alone: the last command that it has dealt with, and that is done.
     issued: CachePadded<AtomicU64>,
@@ -114,6 +116,7 @@ impl Lane {
             staged: Budget::new(server.config.queue_bytes),
             wants_room: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
+            failed: AtomicBool::new(false),
             inbox: Mutex::new(inbox).into(),
             issued: AtomicU64::new(0).into(),
             completed: AtomicU64::new(0).into(),
@@ -249,6 +252,19 @@ impl Lane {
     #[inline]
     pub(super) fn set_issued(&self, number: u64) {
         self.issued.store(number, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set_failed(&self, failed: bool) {
+        // Submitters read this cache line, so it is written only for a change.
+        if self.failed.load(Relaxed) != failed {
+            self.failed.store(failed, Relaxed);
+        }
+    }
+
+    /// Whether the last command, which has this number, is done and the stream healthy.
+    pub(super) fn has_passed(&self, last: u64) -> bool {
+        self.completed() == last && !self.failed.load(Relaxed)
     }
 
     pub(super) fn set_completed(&self, number: u64) {

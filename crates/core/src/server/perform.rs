@@ -34,22 +34,21 @@ pub(super) struct Performer<'a> {
 impl Performer<'_> {
     /// A command's own failure goes to `failure`. An error means that the device is lost.
     pub(super) fn perform(mut self, Command { op, site }: &mut Command) -> Result<Outcome> {
-        let what = (op.name(), &*site);
         match op {
             Op::Launch { kernel, config, args } => {
                 self.launch(Launch::new(*kernel, *config, args), site)?
             }
             Op::Copy { to, from } => {
-                self.transfer(what, to.bytes, |s| s.copy(to.address, from.address, to.bytes))?;
+                self.transfer(site, to.bytes, |s| s.copy(to.address, from.address, to.bytes))?;
             }
             Op::Fill { to, pattern } => {
-                self.transfer(what, to.bytes, |s| s.fill(to.address, *pattern, to.bytes))?;
+                self.transfer(site, to.bytes, |s| s.fill(to.address, *pattern, to.bytes))?;
             }
             Op::Repeat { to, seed } => {
-                seed.take().map_or(Ok(()), |seed| self.repeat(*to, seed, what))?
+                seed.take().map_or(Ok(()), |seed| self.repeat(*to, seed, site))?
             }
-            Op::Upload(upload) => return self.upload(upload, what),
-            Op::Download(download) => return self.download(download, what),
+            Op::Upload(upload) => return self.upload(upload, site),
+            Op::Download(download) => return self.download(download, site),
             Op::Task(task) if self.failure.is_some() => {
                 let task = task.take();
                 helpers::spawn(move || drop(task));
@@ -64,7 +63,7 @@ impl Performer<'_> {
                 helpers::spawn(move || done.resolve(task()));
                 return Ok(Outcome::Advanced);
             }
-            Op::Wait(fence) => return self.wait(fence, Some(what)),
+            Op::Wait(fence) => return self.wait(fence, Some(site)),
             Op::Follow(fence) => return self.wait(fence, None),
             Op::Recover(fence) => self.flight.attach_next(fence.clone(), self.failure.take()),
         }
@@ -79,7 +78,7 @@ impl Performer<'_> {
             Ok(()) => drop(self.server.counters.lone_launches.fetch_add(1, Relaxed)),
             Err(error) => {
                 let name = self.server.modules.name_of(launch.kernel);
-                self.fail(error.during(format!("launch of `{name}`"), site))?;
+                self.fail(error.during_launch(&name, site))?;
             }
         }
         Ok(())
@@ -88,7 +87,7 @@ impl Performer<'_> {
     /// Makes one call that moves bytes, unless the stream has failed.
     fn transfer(
         &mut self,
-        (name, site): (&'static str, &Site),
+        site: &Site,
         bytes: usize,
         call: impl FnOnce(&NativeStream) -> Result<()>,
     ) -> Result<()> {
@@ -98,7 +97,7 @@ impl Performer<'_> {
         if bytes >= LONG_COPY {
             self.flight.checkpoint()?;
         }
-        self.flight.enqueue(1, call).or_else(|error| self.fail(error.during(name, site)))
+        self.flight.enqueue(1, call).or_else(|error| self.fail(error.during(site)))
     }
 
     fn fail(&mut self, error: Error) -> Result<()> {
@@ -108,46 +107,36 @@ impl Performer<'_> {
     }
 
     /// Uploads one chunk, which the flight keeps even if the call is lost with the device.
-    fn send(
-        &mut self,
-        to: Region,
-        offset: usize,
-        chunk: Chunk,
-        what: (&'static str, &Site),
-    ) -> Result<usize> {
+    fn send(&mut self, to: Region, offset: usize, chunk: Chunk, site: &Site) -> Result<usize> {
         let bytes = chunk.staged.len();
-        let sent = self.transfer(what, bytes, |stream| stream.upload(to.at(offset), &chunk.staged));
+        let sent = self.transfer(site, bytes, |stream| stream.upload(to.at(offset), &chunk.staged));
         self.flight.keep(chunk);
         sent.map(|()| bytes)
     }
 
-    fn repeat(&mut self, to: Region, seed: Chunk, what: (&'static str, &Site)) -> Result<()> {
-        let mut filled = self.send(to, 0, seed, what)?;
+    fn repeat(&mut self, to: Region, seed: Chunk, site: &Site) -> Result<()> {
+        let mut filled = self.send(to, 0, seed, site)?;
         while filled < to.bytes {
             let bytes = filled.min(to.bytes - filled);
-            self.transfer(what, bytes, |stream| stream.copy(to.at(filled), to.address, bytes))?;
+            self.transfer(site, bytes, |stream| stream.copy(to.at(filled), to.address, bytes))?;
             filled += bytes;
         }
         Ok(())
     }
 
-    fn upload(&mut self, upload: &mut Upload, what: (&'static str, &Site)) -> Result<Outcome> {
+    fn upload(&mut self, upload: &mut Upload, site: &Site) -> Result<Outcome> {
         match upload.next_chunk() {
             None => return Ok(Outcome::Held(None)),
-            Some(Ok(chunk)) => upload.sent += self.send(upload.to, upload.sent, chunk, what)?,
+            Some(Ok(chunk)) => upload.sent += self.send(upload.to, upload.sent, chunk, site)?,
             Some(Err(error)) => {
-                self.fail(error.during(what.0, what.1))?;
+                self.fail(error.during(site))?;
                 return Ok(Outcome::Done);
             }
         }
         Ok(if upload.sent == upload.to.bytes { Outcome::Done } else { Outcome::Advanced })
     }
 
-    fn download(
-        &mut self,
-        download: &mut Download,
-        what: (&'static str, &Site),
-    ) -> Result<Outcome> {
+    fn download(&mut self, download: &mut Download, site: &Site) -> Result<Outcome> {
         if self.failure.is_some() {
             return Ok(Outcome::Done);
         }
@@ -159,20 +148,20 @@ impl Performer<'_> {
         match self.server.staging.take(bytes) {
             Ok(mut staged) => {
                 let asked =
-                    self.transfer(what, bytes, |s| s.download(&mut staged, from.at(offset)));
+                    self.transfer(site, bytes, |s| s.download(&mut staged, from.at(offset)));
                 let sink = self.failure.is_none().then(|| download.sink.clone());
                 self.flight.land(Landing { staged, offset, sink });
                 asked?;
             }
-            Err(error) => self.fail(error.during(what.0, what.1))?,
+            Err(error) => self.fail(error.during(site))?,
         }
         download.received += bytes;
         Ok(if download.received == from.bytes { Outcome::Done } else { Outcome::Advanced })
     }
 
     /// Waits natively if the fence's work is on this device already, and else holds the stream.
-    /// With `what`, the fence's failure becomes the stream's.
-    fn wait(&mut self, fence: &Fence, what: Option<(&'static str, &Site)>) -> Result<Outcome> {
+    /// With a `site`, the fence's failure becomes the stream's.
+    fn wait(&mut self, fence: &Fence, site: Option<&Site>) -> Result<Outcome> {
         let outcome = match fence.progress(self.server.id) {
             Progress::Awaiting(stage) => return Ok(Outcome::Held(Some((fence.clone(), stage)))),
             Progress::Issued(event, outcome) => {
@@ -180,8 +169,8 @@ impl Performer<'_> {
             }
             Progress::Resolved(outcome) => outcome,
         };
-        if let (Err(error), Some((name, site))) = (outcome, what) {
-            self.fail(error.during(name, site))?;
+        if let (Err(error), Some(site)) = (outcome, site) {
+            self.fail(error.during(site))?;
         }
         Ok(Outcome::Done)
     }

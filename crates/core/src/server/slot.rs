@@ -10,6 +10,7 @@ use super::lane::Inbox;
 use super::{Lane, Op};
 use crate::buffer::Access;
 use crate::error::Site;
+use crate::fence::WeakFence;
 use crate::memory::{Point, Points};
 use crate::sync::MutexGuard;
 use crate::{Error, ErrorKind, Fence, Result};
@@ -82,6 +83,10 @@ impl Lane {
         if let Some(verdict) = &inbox.verdict {
             return Fence::resolved(self.server.driver.lost.is_complete().and(verdict.clone()));
         }
+        inbox.forget_resolved_fences();
+        if inbox.fences.is_empty() && self.has_passed(inbox.submitted) {
+            return Fence::resolved(Ok(()));
+        }
         // Sharing the last fence bounds how many a held stream can collect.
         if inbox.fenced == Some(inbox.submitted)
             && let Some(fence) = inbox.fences.back().and_then(|fence| fence.upgrade())
@@ -101,11 +106,7 @@ impl Lane {
     }
 
     fn register_fence(&self, inbox: &mut Inbox) -> Fence {
-        while let Some(oldest) = inbox.fences.front()
-            && oldest.upgrade().is_none_or(|fence| fence.is_resolved())
-        {
-            inbox.fences.pop_front();
-        }
+        inbox.forget_resolved_fences();
         let fence = self.new_fence();
         inbox.fences.push_back(fence.downgrade());
         inbox.fenced = None;
@@ -128,6 +129,13 @@ impl Lane {
         if self.check_aborted().is_ok() {
             fence.resolve(Ok(()));
         }
+    }
+}
+
+impl Inbox {
+    fn forget_resolved_fences(&mut self) {
+        let is_over = |fence: &mut WeakFence| fence.upgrade().is_none_or(|f| f.is_resolved());
+        while self.fences.pop_front_if(is_over).is_some() {}
     }
 }
 

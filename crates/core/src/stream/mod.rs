@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub use room::Backlog;
 
 use crate::buffer::Access;
-use crate::error::Site;
+use crate::error::{Operation, Site};
 use crate::server::{Lane, Op, no_handles};
 use crate::sync::Mutex;
 use crate::{
@@ -100,7 +100,7 @@ impl Stream {
         config: LaunchConfig,
         args: &mut Args<'_>,
     ) -> Result<()> {
-        let site = self.site();
+        let site = self.site(&"launch");
         let mut submit = || {
             self.check_device(kernel.device(), "the kernel")?;
             self.check_buffers(&args.buffers)?;
@@ -113,7 +113,7 @@ impl Stream {
                 Op::Launch { kernel: kernel.raw(), config, args: std::mem::take(&mut args.packed) };
             self.submit(op, &site, &mut args.buffers)
         };
-        submit().map_err(|error| error.during(format!("launch of `{}`", kernel.name()), &site))
+        submit().map_err(|error| error.during_launch(kernel.name(), &site))
     }
 
     /// Queues a closure, which runs on a helper thread when the earlier work is done. If it fails or
@@ -126,13 +126,13 @@ impl Stream {
         &self,
         task: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
     ) -> Result<()> {
-        self.operation("host_task", |site| {
+        self.operation(&"host_task", |site| {
             let origin = site.clone();
             let task = move || {
                 // Wrapping the error calls its `Display`, which is the user's code too.
                 let outcome = catch_unwind(AssertUnwindSafe(|| task().map_err(Error::task)));
                 let panicked = |panic| Err(Error::panicked(ErrorKind::Task, "the task", panic));
-                outcome.unwrap_or_else(panicked).map_err(|error| error.during("host_task", &origin))
+                outcome.unwrap_or_else(panicked).map_err(|error| error.during(&origin))
             };
             self.submit(Op::Task(Some(Box::new(task))), site, &mut [])
         })
@@ -159,12 +159,12 @@ impl Stream {
     /// failure that was cleared, if there was one.
     #[track_caller]
     pub fn recover(&self) -> Result<Fence> {
-        self.operation("recover", |site| Ok(self.lane().admit(self.blocks)?.recover(site.clone())))
+        self.operation(&"recover", |site| Ok(self.lane().admit(self.blocks)?.recover(site.clone())))
     }
 
     #[track_caller]
     pub(crate) fn wait_for(&self, fence: &Fence) -> Result<()> {
-        self.operation("wait_async", |site| match fence.is_complete() {
+        self.operation(&"wait_async", |site| match fence.is_complete() {
             Ok(true) => self.device().health(),
             _ => self.submit(Op::Wait(fence.clone()), site, &mut []),
         })
@@ -177,16 +177,16 @@ impl Stream {
 
     #[inline]
     #[track_caller]
-    fn site(&self) -> Site {
-        Site::caller(self.lane().server.config.debug)
+    fn site(&self, name: Operation) -> Site {
+        Site::caller(name, self.lane().server.config.debug)
     }
 
     /// Runs a call's body, and names the call in its error.
     #[inline]
     #[track_caller]
-    fn operation<T>(&self, name: &'static str, body: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
-        let site = self.site();
-        body(&site).map_err(|error| error.during(name, &site))
+    fn operation<T>(&self, name: Operation, body: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
+        let site = self.site(name);
+        body(&site).map_err(|error| error.during(&site))
     }
 
     #[inline]

@@ -25,13 +25,13 @@ impl Stream {
     /// work is still using, so another stream's first use of it may wait for that work.
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.operation("alloc", |_| Buffer::allocate(self.device(), self.lane(), len))
+        self.operation(&"alloc", |_| Buffer::allocate(self.device(), self.lane(), len))
     }
 
     /// Allocates a buffer of zeros.
     #[track_caller]
     pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.operation("zeros", |site| {
+        self.operation(&"zeros", |site| {
             let buffer = Buffer::allocate(self.device(), self.lane(), len)?;
             self.fill_bytes(buffer.access(Mode::Overwrite), &[0], site).map(|()| buffer)
         })
@@ -40,7 +40,7 @@ impl Stream {
     /// Allocates a buffer and writes `data` to it. See [`write`](Self::write).
     #[track_caller]
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
-        self.operation("upload", |site| {
+        self.operation(&"upload", |site| {
             let buffer = Buffer::allocate(self.device(), self.lane(), data.len())?;
             self.write_bytes(buffer.access(Mode::Overwrite), bytes_of(data), site).map(|()| buffer)
         })
@@ -52,7 +52,7 @@ impl Stream {
     /// chunks, and the call lasts until the device has taken all but the last few.
     #[track_caller]
     pub fn write<T: Pod>(&self, to: &mut Buffer<T>, data: &[T]) -> Result<()> {
-        self.operation("write", |site| {
+        self.operation(&"write", |site| {
             same_length(to.len(), data.len())?;
             self.write_bytes(to.access(Mode::Overwrite), bytes_of(data), site)
         })
@@ -61,7 +61,7 @@ impl Stream {
     /// Queues setting every element to `value`.
     #[track_caller]
     pub fn fill<T: Pod>(&self, to: &mut Buffer<T>, value: T) -> Result<()> {
-        self.operation("fill", |site| {
+        self.operation(&"fill", |site| {
             self.fill_bytes(to.access(Mode::Overwrite), bytemuck::bytes_of(&value), site)
         })
     }
@@ -69,7 +69,7 @@ impl Stream {
     /// Queues a copy between buffers of the same length, which must not overlap.
     #[track_caller]
     pub fn copy<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
-        self.operation("copy", |site| {
+        self.operation(&"copy", |site| {
             same_length(to.len(), from.len())?;
             if to.device() != from.device() {
                 let message =
@@ -91,7 +91,7 @@ impl Stream {
     /// Queues a read of the whole buffer.
     #[track_caller]
     pub fn download<T: Pod + Send>(&self, from: &Buffer<T>) -> Result<Pending<Vec<T>>> {
-        self.operation("download", |site| {
+        self.operation(&"download", |site| {
             let elements = bytemuck::try_zeroed_vec(from.len()).map_err(|()| {
                 let message = format!("the host has no memory for {} elements", from.len());
                 Error::new(ErrorKind::OutOfMemory, message)
@@ -107,7 +107,7 @@ impl Stream {
     #[track_caller]
     pub fn read_into<T: Pod>(&self, from: &Buffer<T>, to: &mut [T]) -> Result<()> {
         let mut loan = None;
-        let fence = self.operation("read_into", |site| {
+        let fence = self.operation(&"read_into", |site| {
             same_length(to.len(), from.len())?;
             let Loan(sink) = loan.insert(Loan::new(bytes_of_mut(to)));
             self.read_bytes(from.access(Mode::Read), sink, site)
