@@ -101,50 +101,44 @@ impl Kernel {
     #[inline]
     pub(crate) fn check_config(&self, config: &LaunchConfig) -> Result<()> {
         let limits = &self.device().info().limits;
-        let threads: u128 = config.block.iter().map(|side| u128::from(*side)).product();
-        at_most(threads, self.max_threads_per_block(), "threads in a block")?;
+        let [x, y, z] = config.block.map(u64::from);
+        let threads = (x * y).saturating_mul(z);
+        at_most(threads, self.max_threads_per_block().into(), "threads in a block", "")?;
         if threads == 0 {
             return Err(Error::invalid(format!("a block of {:?} has no threads", config.block)));
         }
-        for axis in 0..3 {
-            let (blocks, threads) = (config.grid[axis], config.block[axis]);
-            let name = ["x", "y", "z"][axis];
-            at_most(threads, limits.block[axis], format_args!("threads along a block's {name}"))?;
-            at_most(blocks, limits.grid[axis], format_args!("blocks along the grid's {name}"))?;
-            let threads = u64::from(blocks) * u64::from(threads);
-            at_most(threads, limits.grid_threads, format_args!("threads along the grid's {name}"))?;
+        for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+            let (blocks, threads) = (config.grid[axis].into(), config.block[axis].into());
+            at_most(threads, limits.block[axis].into(), "threads along a block's ", name)?;
+            at_most(blocks, limits.grid[axis].into(), "blocks along the grid's ", name)?;
+            at_most(blocks * threads, limits.grid_threads, "threads along the grid's ", name)?;
         }
-        at_most(
-            config.shared_bytes as u64,
-            self.max_shared_bytes() as u64,
-            "bytes of dynamic shared memory",
-        )
+        let (shared, most) = (config.shared_bytes as u64, self.max_shared_bytes() as u64);
+        at_most(shared, most, "bytes of dynamic shared memory", "")
     }
 
     #[inline]
     pub(crate) fn check_args(&self, args: &PackedArgs) -> Result<()> {
-        let sizes = || args.iter().map(<[u8]>::len);
         if args.packed_bytes() > MAX_ARGUMENT_BYTES {
-            let bytes = sizes().sum::<usize>() as u64;
-            at_most(bytes, MAX_ARGUMENT_BYTES as u64, "bytes of arguments")?;
+            let bytes = args.sizes().sum::<usize>() as u64;
+            at_most(bytes, MAX_ARGUMENT_BYTES as u64, "bytes of arguments", "")?;
         }
-        match &self.0.info.parameters {
-            Some(parameters) if !sizes().eq(parameters.iter().copied()) => {
-                Err(mismatch(&sizes().collect::<Vec<_>>(), parameters))
-            }
-            _ => Ok(()),
+        let Some(parameters) = &self.0.info.parameters else { return Ok(()) };
+        let mut sizes = args.sizes();
+        if parameters.iter().all(|size| sizes.next() == Some(*size)) && sizes.next().is_none() {
+            return Ok(());
         }
+        Err(mismatch(&args.sizes().collect::<Vec<_>>(), parameters))
     }
 }
 
 #[inline]
-fn at_most(asked: impl Into<u128>, limit: impl Into<u128>, what: impl fmt::Display) -> Result<()> {
+fn at_most(asked: u64, limit: u64, what: &str, axis: &str) -> Result<()> {
     #[cold]
-    fn exceeded(asked: u128, limit: u128, what: &dyn fmt::Display) -> Error {
-        Error::invalid(format!("{asked} {what} are more than the limit of {limit}"))
+    fn exceeded(asked: u64, limit: u64, what: &str, axis: &str) -> Error {
+        Error::invalid(format!("{asked} {what}{axis} are more than the limit of {limit}"))
     }
-    let (asked, limit) = (asked.into(), limit.into());
-    if asked <= limit { Ok(()) } else { Err(exceeded(asked, limit, &what)) }
+    if asked <= limit { Ok(()) } else { Err(exceeded(asked, limit, what, axis)) }
 }
 
 #[cold]

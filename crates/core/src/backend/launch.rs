@@ -114,6 +114,15 @@ impl PackedArgs {
         call(pointers.as_mut_ptr())
     }
 
+    #[inline]
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.entries().map(|entry| match entry[0] & TAG_MASK {
+            SMALL => (entry[0] >> TAG_BITS) as usize & 7,
+            LARGE => (entry[0] >> TAG_BITS) as usize,
+            _ => 8,
+        })
+    }
+
     /// A little more than the arguments' size.
     #[inline]
     pub(crate) fn packed_bytes(&self) -> usize {

@@ -53,9 +53,14 @@ impl<T: Timeline> Points<T> {
         if let Some(point) = self.0.iter_mut().find(|point| point.is_on(timeline)) {
             point.number = point.number.max(number);
         } else {
-            self.drop_done();
-            self.0.push(Point { timeline: Arc::clone(timeline), number });
+            self.add_timeline(timeline, number);
         }
+    }
+
+    #[inline(never)]
+    fn add_timeline(&mut self, timeline: &Arc<T>, number: u64) {
+        self.drop_done();
+        self.0.push(Point { timeline: Arc::clone(timeline), number });
     }
 
     pub(crate) fn drop_done(&mut self) {
@@ -72,11 +77,9 @@ impl<T: Timeline> Points<T> {
         }
     }
 
-    /// Leaves only this point. On a familiar timeline, that touches no reference count.
     #[inline]
-    fn set(&mut self, timeline: &Arc<T>, number: u64) {
-        self.0.retain(|point| point.is_on(timeline));
-        self.add(timeline, number);
+    fn is_only_on(&self, timeline: &Arc<T>) -> bool {
+        self.0.iter().all(|point| point.is_on(timeline))
     }
 }
 
@@ -107,7 +110,6 @@ struct Span<T> {
 }
 
 impl<T: Timeline> Span<T> {
-    #[inline]
     fn conflicts(&self, mode: Mode, timeline: &Arc<T>, found: &mut Points<T>) {
         found.add_open(&self.write, Some(timeline));
         if mode.writes() {
@@ -117,13 +119,7 @@ impl<T: Timeline> Span<T> {
 
     #[inline]
     fn note(&mut self, mode: Mode, timeline: &Arc<T>, number: u64) {
-        if mode.writes() {
-            // The write finishes after all that it follows. Own reads stay, to save their count.
-            self.write.set(timeline, number);
-            self.reads.0.retain(|point| point.is_on(timeline));
-        } else {
-            self.reads.add(timeline, number);
-        }
+        if mode.writes() { &mut self.write } else { &mut self.reads }.add(timeline, number);
     }
 }
 
@@ -173,15 +169,33 @@ impl<T: Timeline> Uses<T> {
         (timeline, number): (&Arc<T>, u64),
         follows: &mut Points<T>,
     ) {
-        if let Some(span) = self.spans.exact(&range) {
-            span.conflicts(mode, timeline, follows);
+        // Most uses repeat the last one's range on the same stream, and only move its number on.
+        if let Some(span) = self.spans.exact(&range)
+            && span.write.is_only_on(timeline)
+            && (!mode.writes() || span.reads.is_only_on(timeline))
+        {
             return span.note(mode, timeline, number);
         }
+        self.record_anew(range, mode, (timeline, number), follows);
+    }
+
+    #[inline(never)]
+    fn record_anew(
+        &mut self,
+        range: Range<u64>,
+        mode: Mode,
+        (timeline, number): (&Arc<T>, u64),
+        follows: &mut Points<T>,
+    ) {
         self.spans.overlapping(&range).for_each(|span| span.conflicts(mode, timeline, follows));
         if mode.writes() {
+            // The write finishes after all that it follows, and so stands for it.
             self.spans.remove(&range);
         }
-        self.spans.update(&range, |span| span.note(mode, timeline, number));
+        self.spans.update(&range, |span| {
+            span.write.drop_done();
+            span.note(mode, timeline, number);
+        });
         if self.spans.len() >= self.sweep_at {
             self.sweep();
         }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::command::{Command, Message};
 use super::issuer::Issuer;
 use super::lane::Inbox;
@@ -33,6 +31,15 @@ struct Errands<'a> {
 impl Drop for Errands<'_> {
     #[inline]
     fn drop(&mut self) {
+        if self.woken.is_some() || !self.requests.is_empty() {
+            self.run();
+        }
+    }
+}
+
+impl Errands<'_> {
+    #[cold]
+    fn run(&mut self) {
         if let Some(issuer) = self.woken.take() {
             self.lane.server.workers.schedule(issuer);
         }
@@ -44,7 +51,7 @@ impl Drop for Errands<'_> {
 
 impl Lane {
     /// Gets room for a command. Without any, blocks or gives `QueueFull`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(self: &Arc<Self>, blocks: bool) -> Result<Slot<'_>> {
         self.server.driver.origin.check()?;
         loop {
@@ -141,16 +148,15 @@ impl Inbox {
 
 impl Slot<'_> {
     /// Queues a command that makes these accesses.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(&mut self, op: Op, site: Site, accesses: &mut [Access<'_>]) {
         let number = self.inbox.submitted + 1;
-        let follows = record(accesses, self.errands.lane, number);
-        for point in follows.iter() {
-            self.follow(point, &site);
-        }
+        self.order(accesses, number, &site);
         self.inbox.sender.send(Message::Command(Command { op, site }));
         self.inbox.submitted = number;
-        self.errands.woken = self.inbox.nudge();
+        if let Some(issuer) = self.inbox.nudge() {
+            self.errands.woken = Some(issuer);
+        }
     }
 
     /// A fence right behind the command just submitted, with no other thread's work between.
@@ -179,23 +185,36 @@ impl Slot<'_> {
         self.inbox.sender.send(Message::Command(command));
         self.errands.requests.push((point.clone(), fence));
     }
+
+    /// Notes a command's uses of its buffers, and has it follow the other streams' that conflict.
+    ///
+    /// It holds all the buffers' locks at once. Taken one at a time, two commands could each come
+    /// first on one buffer, and their streams would wait for each other for ever.
+    #[inline]
+    fn order(&mut self, accesses: &mut [Access<'_>], number: u64, site: &Site) {
+        accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.storage));
+        let mut follows = Points::default();
+        record(accesses, (self.errands.lane, number), &mut follows);
+        for point in follows.iter() {
+            self.follow(point, site);
+        }
+    }
 }
 
-/// Notes a command's uses of its buffers, and returns the other streams' commands that it follows.
-///
-/// It holds all its buffers' locks at once. Taken one at a time, two commands could each come first
-/// on one buffer, and their streams would wait for each other for ever.
-#[inline]
-fn record(accesses: &mut [Access<'_>], lane: &Arc<Lane>, number: u64) -> Points<Lane> {
-    accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.storage));
-    let mut follows = Points::default();
-    let mut locks = SmallVec::<[_; 8]>::new();
-    for same in accesses.chunk_by(|a, b| std::ptr::eq(a.storage, b.storage)) {
-        let mut uses = same[0].storage.uses.lock();
-        for access in same.iter().filter(|access| access.region.bytes > 0) {
-            uses.record(access.region.range(), access.mode, (lane, number), &mut follows);
+/// Recurses to keep each lock. A launch has at most 512 buffers.
+fn record(accesses: &[Access<'_>], command: (&Arc<Lane>, u64), follows: &mut Points<Lane>) {
+    let Some(first) = accesses.first() else { return };
+    let mut uses = first.storage.uses.lock();
+    let mut rest = accesses;
+    while let [access, later @ ..] = rest
+        && std::ptr::eq(access.storage, first.storage)
+    {
+        if access.region.bytes > 0 {
+            uses.record(access.region.range(), access.mode, command, follows);
         }
-        locks.push(uses);
+        rest = later;
     }
-    follows
+    if !rest.is_empty() {
+        record(rest, command, follows);
+    }
 }

@@ -109,9 +109,11 @@ impl Stream {
             if config.grid.contains(&0) {
                 return self.device().health();
             }
-            let op =
-                Op::Launch { kernel: kernel.raw(), config, args: std::mem::take(&mut args.packed) };
-            self.submit(op, &site, &mut args.buffers)
+            let mut slot = self.lane().admit(self.blocks)?;
+            let packed = std::mem::take(&mut args.packed);
+            let op = Op::Launch { kernel: kernel.raw(), config, args: packed };
+            slot.submit(op, site.clone(), &mut args.buffers);
+            Ok(())
         };
         submit().map_err(|error| error.during_launch(kernel.name(), &site))
     }
