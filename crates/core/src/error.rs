@@ -6,7 +6,8 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 
-use crate::{helpers, process};
+use crate::helpers::Foreign;
+use crate::process;
 
 /// The result of a streamfence call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,19 +60,8 @@ struct Details {
     operation: Option<Cow<'static, str>>,
     location: Option<&'static Location<'static>>,
     native_code: Option<i32>,
-    source: Option<Arc<Foreign>>,
+    source: Option<Arc<Foreign<BoxError>>>,
     backtrace: Arc<Backtrace>,
-}
-
-/// An error of the application's. Its destructor may do anything, and the last copy of an [`Error`]
-/// may die under a lock or on a server thread.
-struct Foreign(Option<BoxError>);
-
-impl Drop for Foreign {
-    fn drop(&mut self) {
-        let error = self.0.take();
-        helpers::spawn(move || drop(error));
-    }
 }
 
 impl Error {
@@ -150,7 +140,7 @@ impl Error {
         let mut error = Self::new(ErrorKind::Task, cause.to_string());
         let details = Arc::make_mut(&mut error.0);
         details.native_code = cause.downcast_ref().and_then(Self::native_code);
-        details.source = Some(Arc::new(Foreign(Some(cause))));
+        details.source = Some(Arc::new(Foreign::new(cause)));
         error
     }
 
@@ -159,8 +149,7 @@ impl Error {
             .or_else(|| payload.downcast_ref::<String>().map(String::as_str))
             .unwrap_or("no message");
         let error = Self::new(kind, format!("{who} panicked: {text}"));
-        // Its destructor is foreign code too.
-        helpers::spawn(move || drop(payload));
+        drop(Foreign::new(payload));
         error
     }
 
@@ -220,7 +209,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.0.source.as_ref()?.0.as_deref()?)
+        Some(&**self.0.source.as_ref()?.get()?)
     }
 }
 

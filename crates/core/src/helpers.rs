@@ -1,7 +1,7 @@
-//! Threads for jobs that may block: users' closures, sleeps on events, and clean-up.
+//! Threads for jobs that may block.
 //!
 //! While a job is queued, some thread is always on its way to take it, so one that blocks delays no
-//! other. Threads end when they have been idle for a while.
+//! other for long. Threads end when they have been idle for a while.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,25 +14,83 @@ use crate::process;
 const LINGER: Duration = Duration::from_millis(500);
 /// Beyond this many threads, a new one starts slowly. A flood of quick jobs then drains before it
 /// has made a flood of threads.
-const EAGER_THREADS: usize = 4;
+const EAGER_THREADS: usize = 8;
 const SLOW_START: Duration = Duration::from_micros(200);
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A forked child must not touch its parent's pool, whose lock may be held and whose threads are gone.
-static POOLS: [Pool; 32] = [const { Pool::new() }; 32];
+/// Each crew has its own queue and threads, so that a flood in one does not hold up a stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Crew {
+    /// Short jobs of our own that streams and fences wait for.
+    Server,
+    /// Host tasks.
+    Tasks,
+    /// What no stream waits for: callbacks, users' destructors, and slow clean-up.
+    Background,
+}
 
-/// Runs `job` on another thread. A panic in it is reported by the panic hook and goes no further.
-pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
-    if cfg!(streamfence_loom) {
-        // loom has too few threads to spare.
-        return job();
+/// A forked child must not touch its parent's pools, whose locks may be held and whose threads are
+/// gone.
+static POOLS: [[Pool; 3]; 32] = [const { [const { Pool::new() }; 3] }; 32];
+
+impl Crew {
+    /// Runs `job` on another thread. A panic in it is reported by the panic hook and goes no further.
+    pub(crate) fn spawn(self, job: impl FnOnce() + Send + 'static) {
+        if cfg!(streamfence_loom) {
+            // loom has too few threads to spare.
+            return job();
+        }
+        process::watch_forks();
+        let pool = &POOLS[process::fork_depth() as usize % POOLS.len()][self as usize];
+        let mut state = pool.lock();
+        state.jobs.push_back(Box::new(job));
+        // If the system is out of threads, those that hold them may be waiting for this very job.
+        while let Err(mut stuck) = pool.summon(state) {
+            if self == Self::Server {
+                let job = stuck.jobs.pop_back();
+                drop(stuck);
+                return job.into_iter().for_each(run);
+            }
+            if stuck.threads > 0 {
+                return;
+            }
+            drop(stuck);
+            thread::sleep(SLOW_START);
+            state = pool.lock();
+        }
     }
-    process::watch_forks();
-    let pool = &POOLS[process::fork_depth() as usize % POOLS.len()];
-    let mut state = pool.lock();
-    state.jobs.push_back(Box::new(job));
-    pool.summon(state);
+}
+
+fn run(job: Job) {
+    // The payload is the user's too, and may panic when it is dropped.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(catch_unwind(AssertUnwindSafe(job)))));
+}
+
+/// A value of the application's. Its destructor may do anything, so that runs on a helper, and
+/// never under a lock or on a server thread.
+pub(crate) struct Foreign<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Foreign<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.0.as_ref()
+    }
+
+    pub(crate) fn take(&mut self) -> Option<T> {
+        self.0.take()
+    }
+}
+
+impl<T: Send> Drop for Foreign<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            Crew::Background.spawn(move || drop(value));
+        }
+    }
 }
 
 struct Pool {
@@ -47,40 +105,37 @@ struct State {
     spare: usize,
 }
 
+type Locked = MutexGuard<'static, State>;
+
 impl Pool {
     const fn new() -> Self {
         let state = State { jobs: VecDeque::new(), threads: 0, spare: 0 };
         Self { state: Mutex::new(state), queued: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&'static self) -> Locked {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Sees to it that a thread comes for the next job, if there is one.
-    fn summon(&'static self, mut state: MutexGuard<'static, State>) {
-        while !state.jobs.is_empty() {
-            if state.spare > 0 {
-                drop(state);
-                return self.queued.notify_one();
-            }
-            state.threads += 1;
-            state.spare += 1;
-            let slow = state.threads > EAGER_THREADS;
-            drop(state);
-            let builder = thread::Builder::new().name("streamfence-helper".into());
-            if builder.spawn(move || self.serve(slow)).is_ok() {
-                return;
-            }
-            // The system is out of threads. Ours will get to the job; with none, keep trying.
-            thread::sleep(SLOW_START);
-            state = self.lock();
-            state.threads -= 1;
-            state.spare -= 1;
-            if state.threads > 0 {
-                return self.queued.notify_one();
-            }
+    /// Sees to it that a thread comes for the next job, if there is one. Fails if none can start.
+    fn summon(&'static self, mut state: Locked) -> Result<(), Locked> {
+        if state.jobs.is_empty() {
+            return Ok(());
         }
+        if state.spare > 0 {
+            drop(state);
+            self.queued.notify_one();
+            return Ok(());
+        }
+        // Under the lock, so that nobody counts on a thread that then fails to start.
+        let slow = state.threads >= EAGER_THREADS;
+        let builder = thread::Builder::new().name("streamfence-helper".into());
+        if builder.spawn(move || self.serve(slow)).is_err() {
+            return Err(state);
+        }
+        state.threads += 1;
+        state.spare += 1;
+        Ok(())
     }
 
     fn serve(&'static self, slow: bool) {
@@ -96,9 +151,9 @@ impl Pool {
                 state.threads -= 1;
                 return;
             };
-            self.summon(state);
-            // The payload is the user's too, and may panic when it is dropped.
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(catch_unwind(AssertUnwindSafe(job)))));
+            // Failing that, this thread comes back for the rest.
+            drop(self.summon(state));
+            run(job);
             state = self.lock();
             state.spare += 1;
         }
@@ -114,12 +169,12 @@ mod tests {
     #[test]
     fn jobs_that_block_on_each_other_all_run_even_after_a_panic() {
         const JOBS: usize = 50;
-        spawn(|| panic!("on purpose"));
+        Crew::Tasks.spawn(|| panic!("on purpose"));
         let barrier = Arc::new(Barrier::new(JOBS));
         let (done, results) = mpsc::channel();
         for _ in 0..JOBS {
             let (barrier, done) = (Arc::clone(&barrier), done.clone());
-            spawn(move || done.send(barrier.wait().is_leader()).unwrap());
+            Crew::Tasks.spawn(move || done.send(barrier.wait().is_leader()).unwrap());
         }
         let results = (0..JOBS).map(|_| results.recv_timeout(Duration::from_secs(60)).unwrap());
         assert_eq!(results.filter(|leader| *leader).count(), 1);

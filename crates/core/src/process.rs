@@ -64,10 +64,25 @@ impl Origin {
             ));
         }
         if is_exiting() && RUNS_EXIT.get() {
-            return Err(Error::new(ErrorKind::Shutdown, "the process is exiting"));
+            return Err(exiting());
         }
         Ok(())
     }
+}
+
+fn exiting() -> Error {
+    Error::new(ErrorKind::Shutdown, "the process is exiting")
+}
+
+/// Returns only if the exit is stuck, perhaps joining a thread that waits for us. Failing its work
+/// any sooner would set off panics in threads that the exit is about to end quietly.
+pub(crate) fn outlive_exit() -> Error {
+    static STUCK: AtomicBool = AtomicBool::new(false);
+    if !STUCK.load(Relaxed) {
+        std::thread::sleep(2 * EXIT_GRACE);
+        STUCK.store(true, Relaxed);
+    }
+    exiting()
 }
 
 /// Held by one of our threads while it calls the driver. An exit waits for it.

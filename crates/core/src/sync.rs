@@ -57,6 +57,24 @@ impl Condvar {
     }
 }
 
+/// A value with a cache line to itself. It pads and does not align, which keeps allocation quick.
+#[repr(C)]
+pub(crate) struct Apart<T>([u64; 8], T, [u64; 7]);
+
+impl<T> Apart<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self([0; 8], value, [0; 7])
+    }
+}
+
+impl<T> std::ops::Deref for Apart<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.1
+    }
+}
+
 /// A number that no other call returns, and never zero.
 pub(crate) fn unique_id() -> u64 {
     use std::sync::atomic::{AtomicU64, Ordering};

@@ -123,6 +123,16 @@ impl PackedArgs {
         })
     }
 
+    #[inline]
+    pub(crate) fn words(&self) -> &[u64] {
+        &self.0
+    }
+
+    #[inline]
+    pub(crate) fn from_words(words: &[u64]) -> Self {
+        Self(SmallVec::from_slice(words))
+    }
+
     /// A little more than the arguments' size.
     #[inline]
     pub(crate) fn packed_bytes(&self) -> usize {

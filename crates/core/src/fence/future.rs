@@ -8,6 +8,8 @@ use super::{Fence, Listening, Stage};
 use crate::Result;
 
 /// The future of a [`Fence`]. Polling never blocks, and dropping it cancels nothing but the wait.
+///
+/// As with any reactor, the waker is called on one of the server's threads, so it must not block.
 #[must_use = "futures do nothing unless awaited"]
 pub struct FenceFuture {
     fence: Fence,

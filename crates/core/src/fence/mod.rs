@@ -13,7 +13,8 @@ pub use future::FenceFuture;
 pub use signal::Signal;
 pub(crate) use state::{Listening, Progress, Stage, WeakFence};
 
-use crate::{Error, ErrorKind, Result, Stream, helpers};
+use crate::helpers::Crew;
+use crate::{Error, ErrorKind, Result, Stream};
 use state::{Listener, Shared};
 
 /// A point in a stream's work, which resolves once: when that work is done, or with the reason why
@@ -73,15 +74,22 @@ impl Fence {
     /// Calls `callback` with the outcome, on a helper thread and never inside this call. It may
     /// block, submit work and drop any handle.
     pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
+        self.then(Crew::Background, callback);
+    }
+
+    pub(crate) fn then(&self, crew: Crew, callback: impl FnOnce(Result<()>) + Send + 'static) {
         if let Some(outcome) = self.0.outcome() {
-            return helpers::spawn(move || callback(outcome));
+            return crew.spawn(move || callback(outcome));
         }
         // The server skips a fence that nobody holds.
         let held = self.clone();
-        self.listen(Listener::Callback(Box::new(move |outcome| {
-            drop(held);
-            callback(outcome);
-        })));
+        self.listen(Listener::Callback(
+            crew,
+            Box::new(move |outcome| {
+                drop(held);
+                callback(outcome);
+            }),
+        ));
     }
 
     /// A fence that resolves when each of `fences` has, with the first error in the order given.

@@ -14,14 +14,15 @@ use std::time::Instant;
 use slab::Slab;
 
 use super::Fence;
-use super::group::Group;
+use super::group::{Group, Members};
+use crate::helpers::Crew;
 use crate::native::Event;
 use crate::process::Origin;
 use crate::spin::Spin;
 use crate::sync::atomic::AtomicU8;
 use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::sync::{Condvar, Mutex};
-use crate::{Error, Result, helpers};
+use crate::sync::{Apart, Condvar, Mutex};
+use crate::{Error, Result};
 
 const OPEN: u8 = 0;
 const ISSUED: u8 = 1;
@@ -47,13 +48,14 @@ pub(crate) enum Progress {
 
 pub(super) enum Listener {
     Waker(Waker, Stage),
-    Callback(Box<dyn FnOnce(Result<()>) + Send>),
+    Callback(Crew, Box<dyn FnOnce(Result<()>) + Send>),
     /// The fence is this member of an `all` or an `any`.
     Member(Arc<Group>, usize),
 }
 
 pub(super) struct Shared {
-    stage: AtomicU8,
+    /// A waiter spins on this, which would otherwise slow the thread that takes the lock to end it.
+    stage: Apart<AtomicU8>,
     state: Mutex<State>,
     resolved: Condvar,
     /// The server that issues it, if one does.
@@ -68,6 +70,7 @@ struct State {
     event: Option<Arc<Event>>,
     listeners: Slab<Listener>,
     has_sleepers: bool,
+    members: Members,
 }
 
 impl Shared {
@@ -112,9 +115,9 @@ impl Listener {
     fn tell(self, outcome: &Result<()>, decided: &mut Decided) {
         match self {
             Self::Waker(waker, _) => wake(waker),
-            Self::Callback(callback) => {
+            Self::Callback(crew, callback) => {
                 let outcome = outcome.clone();
-                helpers::spawn(move || callback(outcome));
+                crew.spawn(move || callback(outcome));
             }
             Self::Member(group, index) => decided.extend(group.report(index, outcome)),
         }
@@ -129,7 +132,7 @@ fn wake(waker: Waker) {
 impl Fence {
     pub(crate) fn new(server: Option<u64>, spin: Spin) -> Self {
         Self(Arc::new(Shared {
-            stage: AtomicU8::new(OPEN),
+            stage: Apart::new(AtomicU8::new(OPEN)),
             state: Mutex::default(),
             resolved: Condvar::default(),
             server,
@@ -237,6 +240,20 @@ impl Fence {
         Listening::new(self.clone(), Listener::Waker(waker, stage))
     }
 
+    /// Keeps a group's members held until the group resolves or is dropped.
+    pub(super) fn hold(&self, mut members: Members) {
+        let mut state = self.0.state.lock();
+        if !self.is_resolved() {
+            mem::swap(&mut state.members, &mut members);
+        }
+    }
+
+    /// Drops this handle. If it was a group's last, gives the members.
+    pub(super) fn into_members(self) -> Members {
+        let last = Arc::into_inner(self.0).filter(|shared| shared.origin.is_here());
+        last.map(|mut shared| mem::take(&mut shared.state.get_mut().members)).unwrap_or_default()
+    }
+
     pub(crate) fn downgrade(&self) -> WeakFence {
         WeakFence(Arc::downgrade(&self.0))
     }
@@ -271,6 +288,10 @@ pub(crate) struct Listening {
 impl Listening {
     pub(super) fn new(fence: Fence, listener: Listener) -> Self {
         Self { key: fence.listen(listener), fence }
+    }
+
+    pub(super) fn fence(&self) -> &Fence {
+        &self.fence
     }
 }
 

@@ -4,8 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::ComputeBackend;
+use crate::helpers::Crew;
 use crate::process::{Origin, Visit};
-use crate::{Error, ErrorKind, Fence, Result, helpers};
+use crate::{Error, ErrorKind, Fence, Result};
 
 /// A back end whose panics become errors, and whose loss is noticed whoever made the call.
 pub(crate) struct Driver {
@@ -79,7 +80,7 @@ impl Drop for Driver {
             return std::mem::forget(backend);
         }
         // Releasing a context is slow, and the last owner may be any thread.
-        helpers::spawn(move || match Visit::begin() {
+        Crew::Background.spawn(move || match Visit::begin() {
             Some(_visit) => drop(backend),
             None => std::mem::forget(backend),
         });

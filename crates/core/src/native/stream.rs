@@ -6,6 +6,7 @@ use super::{Driver, PinnedRange};
 use crate::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Launch, Pattern, RawChain, RawEvent, RawStream,
 };
+use crate::process::Visit;
 use crate::{Error, ErrorKind, Result, StreamOptions};
 
 /// A native stream. It must be empty when it is dropped.
@@ -74,6 +75,7 @@ impl NativeStream {
             let result = unsafe { backend.synchronize_stream(self.raw) };
             Ok(result.err().is_none_or(|error| error.kind() == ErrorKind::DeviceLost))
         };
+        let Some(_visit) = Visit::begin() else { return };
         if !(0..3).any(|_| self.driver.call(stopped).unwrap_or(false)) {
             self.driver.leak_everything();
         }

@@ -3,14 +3,9 @@
 use super::{Chunk, Download, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
+use crate::helpers::Foreign;
 use crate::memory::{Mode, Region};
 use crate::{Fence, LaunchConfig, Result, args};
-
-pub(super) enum Message {
-    Command(Command),
-    /// Asks that the fence resolve when the commands up to this number are done. It needs no room.
-    Fence(u64, Fence),
-}
 
 pub(super) struct Command {
     pub(super) op: Op,
@@ -41,7 +36,7 @@ pub(crate) enum Op {
     Upload(Upload),
     Download(Download),
     /// Becomes a `Wait` for its own end when it starts.
-    Task(Option<Box<dyn FnOnce() -> Result<()> + Send>>),
+    Task(Foreign<Box<dyn FnOnce() -> Result<()> + Send>>),
     /// Waits for a fence, and shares its failure.
     Wait(Fence),
     /// Orders the next command behind another stream's use of its buffers. Failure does not travel

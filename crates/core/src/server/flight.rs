@@ -11,13 +11,19 @@ use smallvec::SmallVec;
 
 use super::Lane;
 use super::transfer::Landing;
+use super::watch::Alarm;
 use crate::backend::{EventKind, Launch};
+use crate::helpers::Crew;
 use crate::memory::{CHUNK, Timeline};
 use crate::native::{Event, NativeStream};
-use crate::{Error, Fence, Result, helpers};
+use crate::{Error, Fence, Result};
 
-/// A driver's call blocks at about 1,000 queued operations, and one batch may overshoot this.
+/// A driver's call blocks at about 1,000 queued operations. That is for each hardware channel, and
+/// streams share eight of those, so a stream stays at 128 calls, or 512 launches in chains.
 const MAX_LOAD: usize = 512;
+const CALL_LOAD: usize = 4;
+/// Leaves most of the device's sleepable events to other streams.
+const MAX_ALARMS: usize = 6;
 /// A leg ends by itself at this load, so that room and memory come back steadily.
 const LEG_LOAD: usize = 64;
 /// Pinned memory for a stream's downloads: enough to keep the bus busy while a chunk is copied out.
@@ -33,11 +39,12 @@ const SPARE_EVENTS: usize = 32;
 struct Leg {
     /// The last command that is done when this leg is.
     last: u64,
-    /// Operations in the driver's queue.
+    /// Its share of the driver's queue.
     load: usize,
     /// The event until it is complete, and from then on.
     event: Option<Arc<Event>>,
     spent: Option<Arc<Event>>,
+    alarm: Option<Alarm>,
     is_watched: bool,
     /// Each with the stream's failure at its place.
     fences: SmallVec<[(Fence, Option<Error>); 1]>,
@@ -100,8 +107,8 @@ impl Flight {
         load: usize,
         call: impl FnOnce(&NativeStream) -> Result<()>,
     ) -> Result<()> {
-        self.open.load += load;
-        self.load += load;
+        self.open.load += load.max(CALL_LOAD);
+        self.load += load.max(CALL_LOAD);
         call(&self.stream)
     }
 
@@ -145,6 +152,9 @@ impl Flight {
             fence.resolve(failure.map_or(Ok(()), Err));
         } else {
             let index = self.legs.partition_point(|leg| leg.last < number);
+            // Skipped work could otherwise pile fences on one leg without bound.
+            self.legs[index].load += 1;
+            self.load += 1;
             self.legs[index].add(fence, failure);
         }
         Ok(())
@@ -152,6 +162,8 @@ impl Flight {
 
     /// Resolves `fence` with the command that is being issued.
     pub(super) fn attach_next(&mut self, fence: Fence, failure: Option<Error>) {
+        self.open.load += 1;
+        self.load += 1;
         self.open.fences.push((fence, failure));
     }
 
@@ -168,12 +180,14 @@ impl Flight {
     pub(super) fn checkpoint(&mut self) -> Result<()> {
         let last = self.open.last;
         if self.open.load > 0 {
-            let quick = self.streak >= QUICK_STREAK;
-            let event =
-                self.record(if quick { EventKind::Polled } else { EventKind::Sleepable })?;
+            let alarm = (self.streak < QUICK_STREAK).then(|| self.alarm()).flatten();
+            let event = self.record(if alarm.is_some() {
+                EventKind::Sleepable
+            } else {
+                EventKind::Polled
+            })?;
             let leg = mem::replace(&mut self.open, Leg { last, ..Leg::default() });
-            let mut leg = Leg { event: Some(event), load: leg.load + 1, ..leg };
-            self.load += 1;
+            let mut leg = Leg { event: Some(event), alarm, ..leg };
             mem::take(&mut leg.fences)
                 .into_iter()
                 .for_each(|(fence, failure)| leg.add(fence, failure));
@@ -181,16 +195,20 @@ impl Flight {
             return Ok(());
         }
         // Nothing reached the driver, so these commands are done when the earlier ones are.
-        let (fences, kept) = (mem::take(&mut self.open.fences), mem::take(&mut self.open.kept));
+        let kept = mem::take(&mut self.open.kept);
         match self.legs.back_mut() {
             Some(leg) => {
                 leg.last = last;
                 leg.kept.extend(kept);
-                fences.into_iter().for_each(|(fence, failure)| leg.add(fence, failure));
             }
-            None => self.complete(Leg { last, fences, kept, ..Leg::default() }),
+            None => self.complete(Leg { last, kept, ..Leg::default() }),
         }
         Ok(())
+    }
+
+    fn alarm(&self) -> Option<Alarm> {
+        let held = self.legs.iter().filter(|leg| leg.alarm.is_some()).count();
+        (held < MAX_ALARMS).then(|| self.lane.server.watch.alarm()).flatten()
     }
 
     fn record(&mut self, kind: EventKind) -> Result<Arc<Event>> {
@@ -244,10 +262,14 @@ impl Flight {
         let Some(mut event) = leg.event.clone().filter(|_| !leg.is_watched) else {
             return Ok(leg.causes.first().filter(|_| leg.event.is_none()).cloned());
         };
-        if event.kind == EventKind::Polled && self.legs.len() == 1 {
+        if event.kind == EventKind::Polled
+            && self.legs.len() == 1
+            && let Some(alarm) = self.alarm()
+        {
             // Nothing has been issued since, so a second event marks the same place.
             let polled = mem::replace(&mut event, self.record(EventKind::Sleepable)?);
             self.legs[0].kept.push(Box::new(polled));
+            self.legs[0].alarm = Some(alarm);
             self.legs[0].event = Some(Arc::clone(&event));
         }
         self.legs[0].is_watched = true;
@@ -272,7 +294,7 @@ impl Leg {
             Some(landing) if landing.staged.len() > QUICK_LANDING => {
                 let landed = Fence::on_host();
                 self.causes.push(landed.clone());
-                helpers::spawn(move || {
+                Crew::Server.spawn(move || {
                     landing.deliver();
                     landed.resolve(Ok(()));
                 });

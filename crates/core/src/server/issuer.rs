@@ -9,20 +9,23 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::Lane;
 use super::batch::{Batcher, LONGEST};
-use super::command::{Command, Message, Op};
+use super::command::{Command, Op};
 use super::flight::Flight;
+use super::mail::{Mail, Message};
 use super::perform::{Outcome, Performer};
-use super::{Lane, queue};
 use crate::backend::Launch;
 use crate::fence::{Listening, Stage};
+use crate::helpers::Crew;
 use crate::native::{Chain, NativeStream};
-use crate::{Error, Fence, Result, WaitPolicy, helpers};
+use crate::{Error, Fence, Result, WaitPolicy};
 
 pub(super) struct Issuer {
     pub(super) lane: Arc<Lane>,
     pub(super) idle_since: Option<Instant>,
-    receiver: queue::Receiver<Message>,
+    /// Empty, and kept for its memory.
+    mail: Mail,
     backlog: VecDeque<Command>,
     /// Fences, with the numbers of the commands that they stand behind, in that order.
     fences: VecDeque<(u64, Fence)>,
@@ -39,14 +42,10 @@ pub(super) struct Issuer {
 }
 
 impl Issuer {
-    pub(super) fn new(
-        lane: Arc<Lane>,
-        receiver: queue::Receiver<Message>,
-        stream: NativeStream,
-    ) -> Box<Self> {
+    pub(super) fn new(lane: Arc<Lane>, stream: NativeStream) -> Box<Self> {
         Box::new(Self {
             idle_since: None,
-            receiver,
+            mail: Mail::default(),
             backlog: VecDeque::new(),
             fences: VecDeque::new(),
             failure: None,
@@ -69,7 +68,9 @@ impl Issuer {
         if self.issue()? {
             moved = true;
             // A fence may have arrived during the call, and its event should not wait for a query.
-            self.receive();
+            if self.backlog.is_empty() {
+                self.receive();
+            }
             self.place_fences()?;
             self.flight.keep_track()?;
             // Waking a submitter for each free place would cost more than the launches.
@@ -84,18 +85,17 @@ impl Issuer {
     }
 
     fn receive(&mut self) -> bool {
-        let mut any = false;
-        while let Some(message) = self.receiver.try_recv() {
-            any = true;
-            match message {
-                Message::Command(command) => self.backlog.push_back(command),
-                Message::Fence(number, fence) => {
-                    let place = self.fences.partition_point(|(earlier, _)| *earlier <= number);
-                    self.fences.insert(place, (number, fence));
-                }
-            }
+        if !self.lane.collect(&mut self.mail) {
+            return false;
         }
-        any
+        self.mail.open(|message| match message {
+            Message::Command(command) => self.backlog.push_back(command),
+            Message::Fence(number, fence) => {
+                let place = self.fences.partition_point(|(earlier, _)| *earlier <= number);
+                self.fences.insert(place, (number, fence));
+            }
+        });
+        true
     }
 
     /// Gives an event to each held fence whose work has been issued.
@@ -204,7 +204,7 @@ impl Issuer {
 
     /// Destroys the stream, whose work is done.
     pub(super) fn end(self: Box<Self>) {
-        helpers::spawn(move || {
+        Crew::Server.spawn(move || {
             let lane = Arc::clone(&self.lane);
             drop(self);
             lane.server.forget(&lane);
@@ -213,13 +213,16 @@ impl Issuer {
 
     /// Drops the unissued work, and destroys the stream once the device is done with the rest.
     pub(super) fn abort(mut self: Box<Self>, reason: &Error) {
-        // The lanes' lists of open fences are weak, so this comes before any fence is dropped.
-        self.lane.server.abort(reason);
+        if self.lane.check_aborted().is_ok() {
+            self.lane.server.abort(reason);
+        }
         self.listening.clear();
         self.receive();
-        let backlog = std::mem::take(&mut self.backlog);
-        helpers::spawn(move || drop(backlog));
-        helpers::spawn(move || {
+        self.backlog.clear();
+        if self.flight.is_empty() {
+            return self.end();
+        }
+        Crew::Background.spawn(move || {
             self.flight.stream().quiesce();
             self.end();
         });

@@ -18,9 +18,9 @@ use std::task::Wake;
 
 use crossbeam_utils::CachePadded;
 
-use super::command::Message;
+use super::Server;
 use super::issuer::Issuer;
-use super::{Server, queue};
+use super::mail::Mail;
 use crate::fence::WeakFence;
 use crate::memory::{Budget, Timeline};
 use crate::native::{Chain, NativeStream};
@@ -40,13 +40,15 @@ pub(crate) struct Lane {
     /// Whether the last command issued left the stream failed. `completed` publishes it.
     failed: AtomicBool,
     pub(super) inbox: CachePadded<Mutex<Inbox>>,
-    /// Written by the issuer alone: the last command that it has dealt with, and that is done.
+    /// Whether there is mail, for the issuer to spin on. It changes under the lock.
+    has_mail: CachePadded<AtomicBool>,
+    /// The issuer's progress: the last command that it has dealt with, and that is done.
     issued: CachePadded<AtomicU64>,
     completed: CachePadded<AtomicU64>,
 }
 
 pub(super) struct Inbox {
-    pub(super) sender: queue::Sender<Message>,
+    mail: Mail,
     /// The number of the last command. The first is 1.
     pub(super) submitted: u64,
     /// An earlier value of `issued`, so that submitters seldom read the issuer's cache line.
@@ -95,9 +97,8 @@ impl Lane {
         options: StreamOptions,
         stream: NativeStream,
     ) -> Arc<Self> {
-        let (sender, receiver) = queue::new();
         let inbox = Inbox {
-            sender,
+            mail: Mail::default(),
             submitted: 0,
             issued_seen: 0,
             parked: None,
@@ -118,10 +119,11 @@ impl Lane {
             aborted: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             inbox: Mutex::new(inbox).into(),
+            has_mail: AtomicBool::new(false).into(),
             issued: AtomicU64::new(0).into(),
             completed: AtomicU64::new(0).into(),
         });
-        lane.inbox.lock().parked = Some(Issuer::new(Arc::clone(&lane), receiver, stream));
+        lane.inbox.lock().parked = Some(Issuer::new(Arc::clone(&lane), stream));
         lane
     }
 
@@ -136,6 +138,27 @@ impl Lane {
         if let Some(issuer) = issuer {
             self.server.workers.schedule(issuer);
         }
+    }
+
+    /// The mail, to add to. The caller nudges the issuer.
+    #[inline]
+    pub(super) fn post<'a>(&self, inbox: &'a mut Inbox) -> &'a mut Mail {
+        if inbox.mail.is_empty() {
+            self.has_mail.store(true, Relaxed);
+        }
+        &mut inbox.mail
+    }
+
+    /// Swaps any mail for `empty`, and returns whether there was some.
+    #[inline]
+    pub(super) fn collect(&self, empty: &mut Mail) -> bool {
+        if !self.has_mail.load(Relaxed) {
+            return false;
+        }
+        let mut inbox = self.inbox.lock();
+        self.has_mail.store(false, Relaxed);
+        mem::swap(&mut inbox.mail, empty);
+        true
     }
 
     /// Commands that are submitted and not yet issued.
@@ -265,6 +288,13 @@ impl Lane {
     /// Whether the last command, which has this number, is done and the stream healthy.
     pub(super) fn has_passed(&self, last: u64) -> bool {
         self.completed() == last && !self.failed.load(Relaxed)
+    }
+
+    /// Counts an aborted lane's commands as done. The whole device has stopped.
+    pub(super) fn write_off(&self) {
+        let last = self.inbox.lock().submitted;
+        self.set_issued(last);
+        self.set_completed(last);
     }
 
     pub(super) fn set_completed(&self, number: u64) {

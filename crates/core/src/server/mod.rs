@@ -2,7 +2,7 @@
 //!
 //! A launch travels through these files in order:
 //!
-//! 1. [`lane`] admits and numbers it, and sends it down the stream's [`queue`] as a [`command`].
+//! 1. [`lane`] admits and numbers it, and leaves it in the stream's [`mail`] as a [`command`].
 //! 2. A thread of [`workers`] drives the stream's [`issuer`], which hands it to the driver, through
 //!    [`batch`] if more are waiting.
 //! 3. [`flight`] records an event behind it and, once that is complete, resolves its fences. If that
@@ -13,9 +13,9 @@ mod command;
 mod flight;
 mod issuer;
 mod lane;
+mod mail;
 mod modules;
 mod perform;
-mod queue;
 mod slot;
 mod transfer;
 mod watch;
@@ -32,6 +32,7 @@ pub(crate) use modules::Loaded;
 pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
 
 use crate::backend::ComputeBackend;
+use crate::helpers::Crew;
 use crate::memory::{Pool, Staging};
 use crate::native::{Driver, NativeStream};
 use crate::spin::Spin;
@@ -69,6 +70,8 @@ struct Registry {
     lanes: BTreeMap<u64, Arc<Lane>>,
     /// Why new work is refused.
     refusal: Option<Error>,
+    /// Aborted lanes. A point on one stands for work on others, so none is done until all are.
+    cut_short: Vec<Arc<Lane>>,
 }
 
 #[derive(Default)]
@@ -105,7 +108,7 @@ impl Server {
             driver,
         });
         let weak = Arc::downgrade(&server);
-        server.driver.lost.on_complete(move |outcome| {
+        server.driver.lost.then(Crew::Server, move |outcome| {
             if let (Some(server), Err(error)) = (weak.upgrade(), outcome) {
                 server.abort(&error);
             }
@@ -182,7 +185,10 @@ impl Server {
 
     /// Forgets a stream whose native objects are gone.
     fn forget(self: &Arc<Self>, lane: &Lane) {
-        self.amend(|registry| drop(registry.lanes.remove(&lane.id)));
+        self.amend(|registry| {
+            let lane = registry.lanes.remove(&lane.id);
+            registry.cut_short.extend(lane.filter(|lane| !lane.is_empty()));
+        });
         self.modules.unload_when_idle(self);
     }
 
@@ -191,8 +197,9 @@ impl Server {
         let mut registry = self.registry.lock();
         change(&mut registry);
         let drained = registry.refusal.is_some() && registry.lanes.is_empty();
-        drop(registry);
         if drained {
+            registry.cut_short.drain(..).for_each(|lane| lane.write_off());
+            drop(registry);
             self.workers.stop();
             self.drained.resolve(Ok(()));
         }

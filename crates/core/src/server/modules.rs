@@ -8,12 +8,13 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Server;
+use crate::Result;
 use crate::backend::{KernelInfo, RawKernel};
+use crate::helpers::Crew;
 use crate::native::NativeModule;
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
-use crate::{Result, helpers};
 
 /// A module, and the kernels that have been found in it.
 pub(crate) struct Loaded {
@@ -66,7 +67,7 @@ impl Modules {
     pub(super) fn unload_when_idle(&self, server: &Arc<Server>) {
         if self.any_retired.load(Relaxed) && !self.sweep_is_due.swap(true, AcqRel) {
             let server = Arc::clone(server);
-            helpers::spawn(move || server.modules.unload_retired(&server));
+            Crew::Background.spawn(move || server.modules.unload_retired(&server));
         }
     }
 

@@ -9,9 +9,10 @@ use super::{Chunk, Download, Server, Upload};
 use crate::backend::Launch;
 use crate::error::Site;
 use crate::fence::{Progress, Stage};
+use crate::helpers::Crew;
 use crate::memory::{CHUNK, Region};
 use crate::native::NativeStream;
-use crate::{Error, Fence, Result, helpers};
+use crate::{Error, Fence, Result};
 
 /// A copy this large takes long enough that earlier work should not be kept waiting for its end.
 const LONG_COPY: usize = 256 << 10;
@@ -49,18 +50,15 @@ impl Performer<'_> {
             }
             Op::Upload(upload) => return self.upload(upload, site),
             Op::Download(download) => return self.download(download, site),
-            Op::Task(task) if self.failure.is_some() => {
-                let task = task.take();
-                helpers::spawn(move || drop(task));
-            }
+            Op::Task(_) if self.failure.is_some() => {}
             Op::Task(task) => {
                 self.flight.checkpoint()?;
-                let Some(task) = task.take_if(|_| self.flight.is_empty()) else {
+                let Some(task) = self.flight.is_empty().then(|| task.take()).flatten() else {
                     return Ok(Outcome::Held(None));
                 };
                 let done = Fence::on_host();
                 *op = Op::Wait(done.clone());
-                helpers::spawn(move || done.resolve(task()));
+                Crew::Tasks.spawn(move || done.resolve(task()));
                 return Ok(Outcome::Advanced);
             }
             Op::Wait(fence) => return self.wait(fence, Some(site)),

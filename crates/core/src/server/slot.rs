@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use super::command::{Command, Message};
+use super::command::Command;
 use super::issuer::Issuer;
 use super::lane::Inbox;
+use super::mail::{Mail, Message};
 use super::{Lane, Op};
+use crate::backend::RawKernel;
 use crate::buffer::Access;
 use crate::error::Site;
 use crate::fence::WeakFence;
 use crate::memory::{Point, Points};
 use crate::sync::MutexGuard;
-use crate::{Error, ErrorKind, Fence, Result};
+use crate::{Args, Error, ErrorKind, Fence, LaunchConfig, Result};
 
 /// Room for one command. The lane is locked until it is dropped.
 pub(crate) struct Slot<'a> {
@@ -108,7 +110,8 @@ impl Lane {
     fn append_fence(&self, inbox: &mut Inbox) -> Fence {
         let fence = self.register_fence(inbox);
         inbox.fenced = Some(inbox.submitted);
-        inbox.sender.send(Message::Fence(inbox.submitted, fence.clone()));
+        let message = Message::Fence(inbox.submitted, fence.clone());
+        self.post(inbox).add(message);
         fence
     }
 
@@ -128,7 +131,7 @@ impl Lane {
     fn request(&self, number: u64, fence: Fence) {
         let mut inbox = self.inbox.lock();
         if inbox.verdict.is_none() {
-            inbox.sender.send(Message::Fence(number, fence));
+            self.post(&mut inbox).add(Message::Fence(number, fence));
             return self.unlock_and_nudge(inbox);
         }
         drop(inbox);
@@ -148,15 +151,35 @@ impl Inbox {
 
 impl Slot<'_> {
     /// Queues a command that makes these accesses.
-    #[inline(always)]
     pub(crate) fn submit(&mut self, op: Op, site: Site, accesses: &mut [Access<'_>]) {
-        let number = self.inbox.submitted + 1;
-        self.order(accesses, number, &site);
-        self.inbox.sender.send(Message::Command(Command { op, site }));
-        self.inbox.submitted = number;
+        self.take_place(accesses, &site).add(Message::Command(Command { op, site }));
+    }
+
+    #[inline(always)]
+    pub(crate) fn launch(
+        &mut self,
+        kernel: RawKernel,
+        config: LaunchConfig,
+        args: &mut Args<'_>,
+        site: &Site,
+    ) {
+        self.take_place(&mut args.buffers, site).add_launch(
+            kernel,
+            config,
+            &args.packed,
+            site.clone(),
+        );
+    }
+
+    /// Numbers and orders a command, which the caller then adds to the mail.
+    #[inline(always)]
+    fn take_place(&mut self, accesses: &mut [Access<'_>], site: &Site) -> &mut Mail {
+        self.inbox.submitted += 1;
+        self.order(accesses, self.inbox.submitted, site);
         if let Some(issuer) = self.inbox.nudge() {
             self.errands.woken = Some(issuer);
         }
+        self.errands.lane.post(&mut self.inbox)
     }
 
     /// A fence right behind the command just submitted, with no other thread's work between.
@@ -182,7 +205,7 @@ impl Slot<'_> {
         followed[0] = (id, point.number);
         let fence = self.errands.lane.new_fence();
         let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
-        self.inbox.sender.send(Message::Command(command));
+        self.errands.lane.post(&mut self.inbox).add(Message::Command(command));
         self.errands.requests.push((point.clone(), fence));
     }
 

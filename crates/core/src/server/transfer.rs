@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 /// Staged bytes, and the room that they take in their stream's queue.
 pub(crate) struct Chunk {
     pub(crate) staged: Staged,
-    pub(crate) _room: Permit,
+    pub(crate) _room: Option<Permit>,
 }
 
 /// The later chunks of a large upload, which its submitter stages while the first are on their way.

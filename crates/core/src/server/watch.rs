@@ -1,19 +1,23 @@
 //! Noticing that an event has completed while its stream's thread sleeps.
 //!
 //! A helper thread asleep on the event costs nothing and wakes at once. Where the event is not of
-//! that kind, or too many sleep already, one helper polls, less and less often.
+//! that kind, one helper polls, less and less often.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Lane;
 use crate::backend::EventKind;
-use crate::helpers;
+use crate::helpers::Crew;
 use crate::native::Event;
 use crate::process::Visit;
 use crate::sync::{Condvar, Mutex};
 
-const MAX_SLEEPERS: usize = 64;
+/// CUDA blocks the caller once 56 sleepable events are queued on one of its hardware channels, and
+/// any streams may share a channel.
+const MAX_ALARMS: usize = 40;
 /// Polling adds at most this share to a wait, within the bounds below.
 const POLL_SHARE: u32 = 16;
 const SHORTEST_POLL: Duration = Duration::from_micros(50);
@@ -21,13 +25,22 @@ const LONGEST_POLL: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
 pub(super) struct Watch {
+    alarms: AtomicUsize,
     state: Mutex<State>,
     added: Condvar,
 }
 
+/// The right to have one sleepable event in flight.
+pub(super) struct Alarm(Arc<Watch>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.alarms.fetch_sub(1, Relaxed);
+    }
+}
+
 #[derive(Default)]
 struct State {
-    sleepers: usize,
     is_polling: bool,
     /// Not yet seen by the poller.
     added: Vec<Watched>,
@@ -41,8 +54,7 @@ struct Watched {
 impl Watched {
     /// Nudges the lane if the event is complete or the device lost, or else gives itself back.
     fn check(self) -> Option<Self> {
-        let _visit = Visit::begin()?;
-        if matches!(self.event.is_complete(), Ok(false)) {
+        if Visit::begin().is_some_and(|_visit| matches!(self.event.is_complete(), Ok(false))) {
             return Some(self);
         }
         // The stream reuses an event only if nobody else has it.
@@ -53,22 +65,22 @@ impl Watched {
 }
 
 impl Watch {
+    pub(super) fn alarm(self: &Arc<Self>) -> Option<Alarm> {
+        let taken =
+            self.alarms.fetch_update(Relaxed, Relaxed, |n| (n < MAX_ALARMS).then_some(n + 1));
+        taken.ok().map(|_| Alarm(Arc::clone(self)))
+    }
+
     pub(super) fn nudge_after(self: &Arc<Self>, event: Arc<Event>, lane: Arc<Lane>) {
         let (watch, watched) = (Arc::clone(self), Watched { event, lane });
-        let mut state = self.state.lock();
-        if watched.event.kind != EventKind::Sleepable || state.sleepers == MAX_SLEEPERS {
-            drop(state);
+        if watched.event.kind != EventKind::Sleepable {
             return watch.poll(watched);
         }
-        state.sleepers += 1;
-        drop(state);
-        helpers::spawn(move || {
-            // The query below has the last word, also if this fails.
+        Crew::Server.spawn(move || {
+            // The query has the last word, also if this fails.
             let _ = watched.event.sleep();
-            let unfinished = watched.check();
-            watch.state.lock().sleepers -= 1;
-            if let Some(watched) = unfinished {
-                watch.poll(watched);
+            if let Some(unfinished) = watched.check() {
+                watch.poll(unfinished);
             }
         });
     }
@@ -81,7 +93,7 @@ impl Watch {
         if is_polling {
             self.added.notify_all();
         } else {
-            helpers::spawn(move || self.poll_until_none_is_left());
+            Crew::Server.spawn(move || self.poll_until_none_is_left());
         }
     }
 

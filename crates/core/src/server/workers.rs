@@ -73,7 +73,6 @@ impl Workers {
             });
         }
         while let Ok(Some(issuer)) = self.ready.1.recv() {
-            let _visit = Visit::begin();
             let unfinished = self.drive(issuer);
             self.slack.fetch_add(1, Relaxed);
             if let Some(issuer) = unfinished {
@@ -85,10 +84,11 @@ impl Workers {
 
     /// Drives an issuer until it parks or ends. Gives it back if others are waiting for a thread.
     fn drive(&self, mut issuer: Box<Issuer>) -> Option<Box<Issuer>> {
+        let visit = Visit::begin();
         loop {
-            if process::is_exiting() {
-                std::mem::forget(issuer);
-                return None;
+            if visit.is_none() || process::is_exiting() {
+                drop(visit);
+                break issuer.abort(&process::outlive_exit());
             }
             let turn = catch_unwind(AssertUnwindSafe(|| self.turn(&mut issuer)));
             let panicked = |panic| {

@@ -11,6 +11,7 @@ pub use room::Backlog;
 
 use crate::buffer::Access;
 use crate::error::{Operation, Site};
+use crate::helpers::Foreign;
 use crate::server::{Lane, Op, no_handles};
 use crate::sync::Mutex;
 use crate::{
@@ -109,10 +110,7 @@ impl Stream {
             if config.grid.contains(&0) {
                 return self.device().health();
             }
-            let mut slot = self.lane().admit(self.blocks)?;
-            let packed = std::mem::take(&mut args.packed);
-            let op = Op::Launch { kernel: kernel.raw(), config, args: packed };
-            slot.submit(op, site.clone(), &mut args.buffers);
+            self.lane().admit(self.blocks)?.launch(kernel.raw(), config, args, &site);
             Ok(())
         };
         submit().map_err(|error| error.during_launch(kernel.name(), &site))
@@ -136,7 +134,7 @@ impl Stream {
                 let panicked = |panic| Err(Error::panicked(ErrorKind::Task, "the task", panic));
                 outcome.unwrap_or_else(panicked).map_err(|error| error.during(&origin))
             };
-            self.submit(Op::Task(Some(Box::new(task))), site, &mut [])
+            self.submit(Op::Task(Foreign::new(Box::new(task))), site, &mut [])
         })
     }
 

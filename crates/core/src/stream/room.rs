@@ -18,14 +18,15 @@ impl Stream {
     /// they would have waited for room. Nothing of such a call is queued.
     ///
     /// An upload larger than [`Config::queue_bytes`](crate::Config::queue_bytes) is taken only when
-    /// the stream is empty, and the call then lasts while its chunks go out.
+    /// the stream is empty. The call then lasts while its chunks go out, which is after the buffer's
+    /// uses on other streams. To never block, write slices within the bound.
     #[must_use]
     pub fn no_wait(&self) -> Stream {
         Self { blocks: false, ..self.clone() }
     }
 
-    /// Waits until the queue has room for a command that stages this many bytes: an upload's size,
-    /// and zero for the rest.
+    /// Waits until the queue has room for a command that stages this many bytes: the size of an upload,
+    /// or of a fill's value if that is over 4 KiB, and otherwise zero.
     ///
     /// It reserves nothing, so dropping the future is harmless, and another thread may take the
     /// room first. Use it with [`no_wait`](Self::no_wait), and try again on `QueueFull`.

@@ -18,7 +18,7 @@ use crate::{Buffer, Error, ErrorKind, Fence, Pending, Result};
 /// The staging that an upload cycles through if it cannot all be staged.
 const WINDOW: usize = 8 * CHUNK;
 /// A wide fill uploads about this much, and copies the rest on the device.
-const SEED: usize = 16 << 10;
+const SEED: usize = 4 << 10;
 
 impl Stream {
     /// Allocates a buffer whose bytes are arbitrary. It may be memory that this stream's earlier
@@ -58,7 +58,7 @@ impl Stream {
         })
     }
 
-    /// Queues setting every element to `value`.
+    /// Queues setting every element to `value`, which has at most 2 MiB.
     #[track_caller]
     pub fn fill<T: Pod>(&self, to: &mut Buffer<T>, value: T) -> Result<()> {
         self.operation(&"fill", |site| {
@@ -159,11 +159,11 @@ impl Stream {
         let room = lane.staged.acquire(window, self.blocks)?;
         let size = if window < data.len() { window.div_ceil(4).min(CHUNK) } else { CHUNK };
         if data.len() <= size {
-            let upload = Upload::new(to.region, self.stage(data, room)?, None);
+            let upload = Upload::new(to.region, self.stage(data, Some(room))?, None);
             return self.submit(Op::Upload(upload), site, &mut [to]);
         }
         let feed = Arc::new(Feed { window: Budget::within(room), chunks: Mutex::default() });
-        let stage = |piece: &[u8]| self.stage(piece, feed.window.acquire(piece.len(), true)?);
+        let stage = |piece: &[u8]| self.stage(piece, Some(feed.window.acquire(piece.len(), true)?));
         let (first, rest) = data.split_at(size);
         let upload = Upload::new(to.region, stage(first)?, Some(Arc::clone(&feed)));
         self.submit(Op::Upload(upload), site, &mut [to])?;
@@ -180,7 +180,7 @@ impl Stream {
         Ok(())
     }
 
-    fn stage(&self, data: &[u8], room: Permit) -> Result<Chunk> {
+    fn stage(&self, data: &[u8], room: Option<Permit>) -> Result<Chunk> {
         let mut staged = self.lane().server.staging.take(data.len())?;
         staged.bytes().copy_from_slice(data);
         Ok(Chunk { staged, _room: room })
@@ -198,10 +198,11 @@ impl Stream {
                 return Err(Error::invalid(message));
             }
             None => {
-                let most = self.window(to.region.bytes.min(SEED));
-                let seed = element.repeat((most / element.len()).max(1));
-                let room = self.lane().staged.acquire(self.window(seed.len()), self.blocks)?;
-                Op::Repeat { to: to.region, seed: Some(self.stage(&seed, room)?) }
+                let seed = element.repeat((to.region.bytes.min(SEED) / element.len()).max(1));
+                // A small seed is like a launch's arguments: the bound on commands covers it.
+                let room = (seed.len() > SEED)
+                    .then(|| self.lane().staged.acquire(self.window(seed.len()), self.blocks));
+                Op::Repeat { to: to.region, seed: Some(self.stage(&seed, room.transpose()?)?) }
             }
         };
         self.submit(op, site, &mut [to])
