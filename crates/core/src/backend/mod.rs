@@ -61,8 +61,9 @@ impl Pattern {
 /// unchanged afterwards. One thread at a time queues work on a given stream.
 ///
 /// **Blocking.** Methods that take a stream queue their work and return. They must not wait for
-/// the device while the stream has under 200 calls queued, and the device at most 40 sleepable
-/// events. Work on one stream runs in order, and does not keep other streams from running.
+/// the device while the stream has at most 128 calls queued with an event behind each, and the
+/// device at most 40 sleepable events. Work on one stream runs in order, and does not keep other
+/// streams from running.
 ///
 /// **Failure.** A method that fails has queued nothing. [`ErrorKind::DeviceLost`] means that the
 /// device has stopped for good and touches no memory any more; event queries and waits must then
