@@ -108,5 +108,9 @@ impl Config {
 }
 
 pub(crate) fn cores() -> usize {
+    if cfg!(streamfence_loom) {
+        // Asking the system takes longer than a run of a model.
+        return 1;
+    }
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }

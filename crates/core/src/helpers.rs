@@ -37,10 +37,8 @@ static POOLS: [[Pool; 3]; 32] = [const { [const { Pool::new() }; 3] }; 32];
 impl Crew {
     /// Runs `job` on another thread. A panic in it is reported by the panic hook and goes no further.
     pub(crate) fn spawn(self, job: impl FnOnce() + Send + 'static) {
-        if cfg!(streamfence_loom) {
-            // loom has too few threads to spare.
-            return job();
-        }
+        #[cfg(streamfence_loom)]
+        let Some(job) = crate::models::thread::help(job) else { return };
         process::watch_forks();
         let pool = &POOLS[process::fork_depth() as usize % POOLS.len()][self as usize];
         let mut state = pool.lock();

@@ -14,8 +14,9 @@ pub(crate) use crossbeam_channel as channel;
 pub(crate) use imp::{MutexGuard, atomic};
 #[cfg(not(streamfence_loom))]
 pub(crate) use std::thread;
+
 #[cfg(streamfence_loom)]
-pub(crate) use {crate::models::channel, loom::thread};
+pub(crate) use crate::models::{channel, thread};
 
 /// A mutex without poisoning. No code of the user's or the driver's runs under the protocol's locks.
 #[derive(Default)]
