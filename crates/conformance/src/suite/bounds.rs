@@ -8,6 +8,7 @@ use crate::support::prelude::*;
 scenarios![
     the_queue_is_bounded_in_commands,
     the_queue_is_bounded_in_staged_bytes,
+    a_wide_fill_needs_no_staging_room,
     a_full_queue_blocks_the_submitter_and_nobody_else,
     room_can_be_awaited,
     endless_uploads_stay_within_the_bounds,
@@ -77,6 +78,19 @@ fn the_queue_is_bounded_in_staged_bytes(cx: &Context) -> Outcome {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+fn a_wide_fill_needs_no_staging_room(cx: &Context) -> Outcome {
+    let rig = cx.open_with(Config::default().queue_bytes(MIB))?;
+    let (stream, mut wide) = idle::<f64>(&rig, MIB / 8)?;
+    let gate = Gate::on_host(&stream)?;
+    stream.upload(&random::<u8>(MIB))?;
+    assert_fails(stream.no_wait().upload(&[0u8]), ErrorKind::QueueFull);
+    // No driver fills with eight bytes, so the value has to be uploaded.
+    stream.no_wait().fill(&mut wide, 0.1)?;
+    gate.open();
+    assert_holds(&stream, &wide, &vec![0.1; MIB / 8]);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Callbacks and host tasks run on helper threads, and may do anything there.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 
 use crate::support::prelude::*;
@@ -10,6 +11,7 @@ scenarios![
     a_host_task_sits_between_the_work_around_it,
     closures_may_submit_and_wait,
     helpers_grow_while_closures_block_and_end_when_idle.alone(),
+    thousands_of_blocked_callbacks_delay_no_stream.alone(),
     a_closure_may_drop_the_last_handle,
     a_skipped_task_is_dropped_where_its_destructor_may_wait,
     a_panicking_callback_harms_nothing,
@@ -130,6 +132,34 @@ fn helpers_grow_while_closures_block_and_end_when_idle(cx: &Context) -> Outcome 
     streams.iter().try_for_each(Stream::synchronize)?;
     // The slack is for threads that the server or the driver starts meanwhile.
     eventually("idle helpers end", || thread_count().is_ok_and(|now| now + EACH <= busy));
+    Ok(())
+}
+
+fn thousands_of_blocked_callbacks_delay_no_stream(cx: &Context) -> Outcome {
+    const CALLBACKS: usize = 4000;
+    let rig = cx.open()?;
+    // Large enough that a helper copies it out.
+    let ([stream], data) = (rig.streams(), random::<u8>(MIB));
+    let buffer = stream.upload(&data)?;
+    assert_holds(&stream, &buffer, &data);
+
+    let ((start, started), (release, released)) = (Fence::manual(), Fence::manual());
+    let blocked = Arc::new(AtomicUsize::new(0));
+    for _ in 0..CALLBACKS {
+        let (blocked, released) = (Arc::clone(&blocked), released.clone());
+        started.on_complete(move |_| {
+            blocked.fetch_add(1, Ordering::Relaxed);
+            drop(released.wait_sync());
+        });
+    }
+    start.complete();
+    stream.host_task(|| Ok(()))?;
+    assert_holds(&stream, &buffer, &data);
+    // Each needs a new thread, so nearly all have one only if the stream had to queue behind them.
+    let ahead = blocked.load(Ordering::Relaxed);
+    assert!(ahead < CALLBACKS * 9 / 10, "the stream waited for {ahead} callbacks to start");
+    release.complete();
+    eventually("every callback runs", || blocked.load(Ordering::Relaxed) == CALLBACKS);
     Ok(())
 }
 

@@ -9,7 +9,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::harness::{Errand, setting};
 use crate::support::prelude::*;
 
-scenarios![processes_exit_with_work_queued.slow(), a_process_exits_with_a_kernel_running.slow()];
+scenarios![
+    processes_exit_with_work_queued.slow(),
+    a_process_exits_with_a_kernel_running.slow(),
+    an_exit_handler_may_join_a_waiting_thread.slow(),
+];
 
 pub(super) const ERRANDS: &[(&str, Errand)] = &[
     ("return with handles kept", return_with_handles_kept),
@@ -17,6 +21,7 @@ pub(super) const ERRANDS: &[(&str, Errand)] = &[
     ("exit amid submitters", exit_amid_submitters),
     ("exit from a callback", exit_from_a_callback),
     ("return with a kernel running", return_with_a_kernel_running),
+    ("join a waiter at exit", join_a_waiter_at_exit),
 ];
 
 static IN_A_STATIC: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
@@ -87,6 +92,25 @@ fn return_with_a_kernel_running(cx: &Context) -> Outcome {
     Ok(())
 }
 
+fn join_a_waiter_at_exit(cx: &Context) -> Outcome {
+    static WAITER: Mutex<Option<(Gate, thread::JoinHandle<Result<()>>)>> = Mutex::new(None);
+    extern "C" fn join() {
+        let (gate, waiter) = WAITER.lock().unwrap().take().expect("the waiter should have started");
+        gate.open();
+        assert_fails(waiter.join().unwrap(), ErrorKind::Shutdown);
+    }
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
+    }
+    // Registered before the server's own, so it runs when the server has already stopped.
+    assert_eq!(atexit(join), 0);
+    let [stream] = cx.open()?.streams();
+    let gate = Gate::on_host(&stream)?;
+    stream.zeros::<u32>(LEN)?;
+    *WAITER.lock().unwrap() = Some((gate, thread::spawn(move || stream.synchronize())));
+    Ok(())
+}
+
 /// The child's own watchdog explains a hang.
 fn run_to_exit(cx: &Context, errand: &str) -> Outcome {
     let output = cx.errand(errand)?.stdin(Stdio::null()).output()?;
@@ -112,4 +136,9 @@ fn processes_exit_with_work_queued(cx: &Context) -> Outcome {
 fn a_process_exits_with_a_kernel_running(cx: &Context) -> Outcome {
     let _rig = cx.open()?;
     run_to_exit(cx, ERRANDS[4].0)
+}
+
+fn an_exit_handler_may_join_a_waiting_thread(cx: &Context) -> Outcome {
+    let _rig = cx.open()?;
+    run_to_exit(cx, ERRANDS[5].0)
 }

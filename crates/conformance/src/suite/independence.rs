@@ -1,6 +1,7 @@
 //! Nobody waits for someone else's wait.
 
 use std::pin::pin;
+use std::time::Instant;
 
 use crate::kernels::CONFIGURED;
 use crate::support::prelude::*;
@@ -16,6 +17,7 @@ scenarios![
     one_server_thread_never_blocks_on_a_deep_queue,
     one_server_thread_never_blocks_on_big_arguments,
     one_server_thread_never_blocks_on_fills_and_waits,
+    one_server_thread_never_blocks_on_many_deep_queues.slow(),
 ];
 
 /// So that no spare thread can hide a blocked one.
@@ -154,18 +156,22 @@ fn a_dropped_module_stays_loaded_until_the_device_is_idle(cx: &Context) -> Outco
     Ok(())
 }
 
+/// Returns when the server has issued all it means to, or is stuck in the driver.
+fn let_the_server_issue(streams: &[Stream]) {
+    let mut last = None;
+    eventually("the server stops issuing", || {
+        thread::sleep(MOMENT);
+        let backlog = Some(streams.iter().map(|stream| stream.backlog().commands).sum::<usize>());
+        std::mem::replace(&mut last, backlog) == backlog
+    });
+}
+
 /// Piles far more behind a running kernel than a driver's queue holds.
 fn flood(rig: &Rig, mut submit: impl FnMut(&Stream, &Stream, u32) -> Result<()>) -> Outcome {
     let [held, free] = rig.streams();
     let gate = rig.gate(&held, Hold::Device)?;
     (0..3000).try_for_each(|key| submit(&held, &free, key))?;
-    // By now the server has issued all it means to, or is stuck in the driver.
-    let mut last = None;
-    eventually("the server stops issuing", || {
-        thread::sleep(MOMENT);
-        let backlog = Some(held.backlog().commands);
-        std::mem::replace(&mut last, backlog) == backlog
-    });
+    let_the_server_issue(std::slice::from_ref(&held));
     let queued = [Call::Launch, Call::LaunchChain, Call::Fill].map(|call| rig.probe.calls(call));
     assert!(queued.iter().sum::<u64>() <= 1024, "a driver would have blocked on so much");
     (0..10).try_for_each(|_| finish_work(rig, &free))?;
@@ -212,4 +218,42 @@ fn one_server_thread_never_blocks_on_fills_and_waits(cx: &Context) -> Outcome {
     })?;
     assert_holds(&stream, &word, &[2999]);
     Ok(())
+}
+
+/// So many streams fill all of a GPU's hardware queues. Nothing could then open a gate, so these
+/// kernels end by themselves, and the sign of life is a host task.
+fn one_server_thread_never_blocks_on_many_deep_queues(cx: &Context) -> Outcome {
+    const FILLS: u32 = 2000;
+    let answers_within = |rig: &Rig, time: Duration| {
+        let (held, [free]) = (rig.streams::<16>(), rig.streams());
+        let ((signal, start), mut words, mut fences) = (Fence::manual(), Vec::new(), Vec::new());
+        for stream in &held {
+            let mut word = stream.alloc::<u32>(1)?;
+            start.wait_async(stream)?;
+            rig.increment_after(stream, &mut word, time)?;
+            for key in 1..=FILLS {
+                stream.fill(&mut word, key)?;
+                fences.push(stream.fence());
+            }
+            words.push(word);
+        }
+        let started = Instant::now();
+        signal.complete();
+        let_the_server_issue(&held);
+        free.host_task(|| Ok(()))?;
+        free.synchronize()?;
+        let queued = rig.probe.calls(Call::Fill).max(rig.probe.calls(Call::RecordEvent));
+        let in_time = started.elapsed() < time;
+        assert!(!in_time || queued <= 16 * 128, "a driver may block on {queued} fills or events");
+        drop(fences);
+        held.iter().zip(&words).for_each(|(stream, word)| assert_holds(stream, word, &[FILLS]));
+        Ok(in_time)
+    };
+    // A busy machine may miss the short time. A blocked server misses any.
+    for time in [1, 8].map(Duration::from_secs) {
+        if cx.with(one_thread(), |rig| answers_within(rig, time))? {
+            return Ok(());
+        }
+    }
+    panic!("the server answered only when a kernel had ended");
 }

@@ -14,6 +14,7 @@ scenarios![
     shutdown_leaves_other_servers_alone,
     a_shutdown_timeout_skips_unissued_work,
     a_shutdown_timeout_frees_nothing_in_flight,
+    memory_can_be_trimmed_after_a_shutdown_timeout,
     shutdown_amid_submitters_resolves_every_fence,
 ];
 
@@ -203,6 +204,26 @@ fn a_shutdown_timeout_frees_nothing_in_flight(cx: &Context) -> Outcome {
         assert_eq!(probe.calls(call), 0, "{call:?} came while the device was still at work");
     }
     gate.open();
+    Ok(())
+}
+
+fn memory_can_be_trimmed_after_a_shutdown_timeout(cx: &Context) -> Outcome {
+    for hold in Hold::both() {
+        cx.with(Config::default(), |rig| {
+            let [stream] = rig.streams();
+            let mut buffer = stream.alloc::<u8>(8 * MIB)?;
+            let gate = rig.gate(&stream, hold)?;
+            stream.fill(&mut buffer, 1)?;
+            drop(buffer);
+            assert_fails(rig.device.shutdown(MOMENT), ErrorKind::Timeout);
+            gate.open();
+            eventually("the memory goes back", || {
+                rig.device.trim().is_ok() && rig.device.memory().reserved == 0
+            });
+            assert!(rig.probe.calls(Call::Free) > 0);
+            Ok(())
+        })?;
+    }
     Ok(())
 }
 

@@ -145,9 +145,21 @@ impl Rig {
     /// Reads the first word, waits about 200 µs, and writes it back plus one.
     #[track_caller]
     pub(crate) fn slow_increment(&self, stream: &Stream, counter: &mut Buffer<u32>) -> Result<()> {
+        self.increment_after(stream, counter, Duration::from_micros(200))
+    }
+
+    /// The same, with a wait of about `time`.
+    #[track_caller]
+    pub(crate) fn increment_after(
+        &self,
+        stream: &Stream,
+        counter: &mut Buffer<u32>,
+        time: Duration,
+    ) -> Result<()> {
         assert_ne!(count(counter), 0);
+        let micros = time.as_micros() as u32;
         // SAFETY: the arguments match, and the first word exists.
-        unsafe { stream.launch(&self.slow_increment, ONE_THREAD, (counter, 200u32)) }
+        unsafe { stream.launch(&self.slow_increment, ONE_THREAD, (counter, micros)) }
     }
 
     /// A real device fault. Only for a scenario that runs alone.
