@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use cudarc::driver::sys::CUgraphInstantiate_flags;
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use cudarc::driver::{
-    CudaContext, CudaFunction, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
+    CudaContext, CudaFunction, CudaGraph, CudaSlice, CudaStream, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::Ptx;
 use streamfence::{CompileOptions, DeviceInfo};
@@ -15,7 +17,11 @@ struct DriverLane {
     stream: Arc<CudaStream>,
     kernels: Vec<CudaFunction>,
     number: CudaSlice<u32>,
+    graph: Option<CudaGraph>,
 }
+
+// SAFETY: a CUDA graph may be used from any thread, by one at a time.
+unsafe impl Send for DriverLane {}
 
 pub fn contender(info: &DeviceInfo) -> Result<Contender> {
     let context = CudaContext::new(info.index)?;
@@ -30,6 +36,7 @@ pub fn contender(info: &DeviceInfo) -> Result<Contender> {
         Ok(Box::new(DriverLane {
             number: stream.alloc_zeros(1)?,
             kernels: kernels.clone(),
+            graph: None,
             stream,
         }))
     };
@@ -51,6 +58,18 @@ impl Lane for DriverLane {
 
     fn wait(&mut self) -> Result<()> {
         Ok(self.stream.synchronize()?)
+    }
+
+    fn record(&mut self, steps: &[Step]) -> Result<()> {
+        self.stream.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED)?;
+        self.launch_all(steps)?;
+        self.graph = self.stream.end_capture(CUgraphInstantiate_flags(0))?;
+        self.graph.as_ref().context("the capture is empty")?.upload()?;
+        self.wait()
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        Ok(self.graph.as_ref().context("nothing is recorded")?.launch()?)
     }
 
     fn take(&mut self) -> Result<u32> {

@@ -54,6 +54,7 @@ pub const ALL: &[Scenario] = &[
     },
     Scenario { name: "caller's cost per launch", goal: Goal::CostLower(20.0), run: callers_cost },
     Scenario { name: "launch and wait", goal: Goal::TimeWithin(1.3), run: launch_and_wait },
+    Scenario { name: "graph replay", goal: Goal::Rate(0.95), run: graph_replay },
     Scenario { name: "CPU while idle", goal: Goal::Cpu(0.002), run: idle },
     Scenario { name: "CPU during a long wait", goal: Goal::Cpu(0.03), run: long_wait },
 ];
@@ -116,6 +117,18 @@ fn launch_and_wait(round: Round<'_>) -> Result<f64> {
         times.push(start.elapsed().as_secs_f64());
     }
     lane.check(&steps).map(|()| median(&mut times))
+}
+
+/// Kernels a second, from a graph of 256.
+fn graph_replay(round: Round<'_>) -> Result<f64> {
+    let (steps, replays) = (steps(Order::Random, 256, round.seed), 128 / round.shrink);
+    let lane = &mut round.lanes[0];
+    lane.record(&steps)?;
+    let start = Instant::now();
+    (0..replays).try_for_each(|_| lane.replay())?;
+    lane.wait()?;
+    let rate = (steps.len() * replays) as f64 / start.elapsed().as_secs_f64();
+    lane.check(&steps.repeat(replays)).map(|()| rate)
 }
 
 /// The whole process's CPU time, as a share of one core.

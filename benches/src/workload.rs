@@ -58,6 +58,9 @@ pub fn steps(order: Order, count: usize, seed: u64) -> Vec<Step> {
 pub trait Lane: Send {
     fn launch(&mut self, step: Step) -> Result<()>;
     fn wait(&mut self) -> Result<()>;
+    /// Makes a graph of the steps, ready for `replay`.
+    fn record(&mut self, steps: &[Step]) -> Result<()>;
+    fn replay(&mut self) -> Result<()>;
     /// Reads the number and sets it to zero.
     fn take(&mut self) -> Result<u32>;
 

@@ -111,6 +111,22 @@ entry_points! {
         fn cuGraphExecKernelNodeSetParams_v2(
             executable: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS,
         );
+        fn cuGraphAddMemcpyNode(
+            node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+            copy: *const CUDA_MEMCPY3D, context: CUcontext,
+        );
+        fn cuGraphAddMemsetNode(
+            node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+            fill: *const CUDA_MEMSET_NODE_PARAMS, context: CUcontext,
+        );
+        fn cuGraphExecMemcpyNodeSetParams(
+            executable: CUgraphExec, node: CUgraphNode, copy: *const CUDA_MEMCPY3D, context: CUcontext,
+        );
+        fn cuGraphExecMemsetNodeSetParams(
+            executable: CUgraphExec, node: CUgraphNode, fill: *const CUDA_MEMSET_NODE_PARAMS,
+            context: CUcontext,
+        );
+        fn cuGraphUpload(executable: CUgraphExec, stream: CUstream);
         fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
         fn cuGraphExecDestroy(executable: CUgraphExec);
         fn cuGraphDestroy(graph: CUgraph);

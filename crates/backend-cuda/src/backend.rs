@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, KernelInfo, Launch, Pattern, RawEvent, RawModule,
-    RawStream,
+    Chains, ComputeBackend, DevicePtr, EventKind, Graphs, KernelInfo, Launch, Pattern, RawEvent,
+    RawModule, RawStream,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -178,6 +178,10 @@ unsafe impl ComputeBackend for CudaBackend {
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
         // SAFETY: the handles are live, and the arguments match the kernel.
         self.context.with(|api| unsafe { stream::launch(api, stream, launch) })
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&self.context)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -92,7 +92,7 @@ fn describe(api: &Api, index: usize, device: CUdevice) -> Result<DeviceInfo> {
 #[derive(Debug)]
 pub(crate) struct Context {
     api: &'static Api,
-    handle: CUcontext,
+    pub(crate) handle: CUcontext,
     pub(crate) device: CUdevice,
     pub(crate) info: DeviceInfo,
     /// As the driver counts: 13000 is 13.0.

@@ -21,6 +21,7 @@ mod chain;
 mod compile;
 mod device;
 mod event;
+mod graph;
 mod image;
 mod memory;
 mod module;

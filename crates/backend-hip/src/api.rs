@@ -104,6 +104,15 @@ entry_points! {
         fn hipGraphExecKernelNodeSetParams(
             executable: hipGraphExec_t, node: hipGraphNode_t, launch: *const hipKernelNodeParams,
         );
+        fn hipGraphAddMemcpyNode1D(
+            node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t,
+            count: usize, to: *mut c_void, from: *const c_void, bytes: usize, kind: hipMemcpyKind,
+        );
+        fn hipGraphAddMemsetNode(
+            node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t,
+            count: usize, fill: *const hipMemsetParams,
+        );
+        fn hipGraphUpload(executable: hipGraphExec_t, stream: hipStream_t);
         fn hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
         fn hipGraphExecDestroy(executable: hipGraphExec_t);
         fn hipGraphDestroy(graph: hipGraph_t);

@@ -212,6 +212,11 @@ unsafe impl ComputeBackend for HipBackend {
         self.context.with(|api| unsafe { stream::launch(api, stream, launch) })
     }
 
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        // They are updated in flight too, which is what the trial of chains shows to work.
+        self.context.info.capabilities.batching.then_some(&self.context)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.context.info.capabilities.batching.then_some(&self.context)
     }

@@ -22,6 +22,7 @@ mod chain;
 mod compile;
 mod device;
 mod event;
+mod graph;
 mod image;
 mod memory;
 mod module;

@@ -35,7 +35,7 @@ pub(crate) struct Storage {
 /// One command's use of a buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
-    pub(crate) storage: &'a Storage,
+    pub(crate) storage: &'a Arc<Storage>,
     pub(crate) region: Region,
     pub(crate) mode: Mode,
 }

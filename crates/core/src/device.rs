@@ -75,7 +75,7 @@ impl Device {
                 options.priority, info.priorities
             )));
         }
-        self.server().open_lane(options).map(|lane| Stream::new(self, lane))
+        self.server().open_lane(options).map(|lane| Stream::new(self, lane, None))
     }
 
     /// Compiles and loads CUDA C with the default options.

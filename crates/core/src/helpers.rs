@@ -65,8 +65,8 @@ fn run(job: Job) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(catch_unwind(AssertUnwindSafe(job)))));
 }
 
-/// A value of the application's. Its destructor may do anything, so that runs on a helper, and
-/// never under a lock or on a server thread.
+/// A value whose destructor is the application's or may block. That runs on a helper, and never
+/// under a lock or on a server thread.
 pub(crate) struct Foreign<T: Send + 'static>(Option<T>);
 
 impl<T: Send> Foreign<T> {
@@ -76,6 +76,10 @@ impl<T: Send> Foreign<T> {
 
     pub(crate) fn get(&self) -> Option<&T> {
         self.0.as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self) -> Option<&mut T> {
+        self.0.as_mut()
     }
 
     pub(crate) fn take(&mut self) -> Option<T> {

@@ -95,6 +95,8 @@ impl Default for Limits {
 pub struct Capabilities {
     /// Queued launches can go out together, through chain graphs.
     pub batching: bool,
+    /// A recorded graph is replayed with one call, and not step by step.
+    pub graphs: bool,
     /// The number and sizes of a launch's arguments are checked against the kernel's.
     pub checks_arguments: bool,
     /// Kernels written in Rust can run.

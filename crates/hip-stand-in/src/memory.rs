@@ -46,7 +46,7 @@ fn pinned(address: u64, bytes: usize) -> Result<NonNull<u8>> {
     NonNull::new(DevicePtr(address).as_ptr()).ok_or(INVALID_VALUE)
 }
 
-fn on_device(address: u64, bytes: usize) -> Result<DevicePtr> {
+pub fn on_device(address: u64, bytes: usize) -> Result<DevicePtr> {
     check(address, bytes, here()).map(|()| DevicePtr(address))
 }
 

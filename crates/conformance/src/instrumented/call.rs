@@ -45,6 +45,11 @@ calls! {
     RewriteNode "rewrite_node",
     LaunchChain "launch_chain",
     DestroyChain "destroy_chain",
+    CreateGraph "create_graph",
+    UpdateNode "update_node",
+    UploadGraph "upload_graph",
+    LaunchGraph "launch_graph",
+    DestroyGraph "destroy_graph",
 }
 
 /// A kind of object that a back end makes and the server must destroy.
@@ -63,10 +68,19 @@ pub enum Object {
     Module,
     /// A chain graph.
     Chain,
+    /// A graph of launches, copies and fills.
+    Graph,
 }
 
 impl Object {
     /// Every kind.
-    pub const ALL: &[Self] =
-        &[Self::Stream, Self::Event, Self::Memory, Self::Pinned, Self::Module, Self::Chain];
+    pub const ALL: &[Self] = &[
+        Self::Stream,
+        Self::Event,
+        Self::Memory,
+        Self::Pinned,
+        Self::Module,
+        Self::Chain,
+        Self::Graph,
+    ];
 }

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, KernelInfo, Launch, Pattern, RawEvent, RawKernel,
-    RawModule, RawStream,
+    Chains, ComputeBackend, DevicePtr, EventKind, Graphs, KernelInfo, Launch, Pattern, RawEvent,
+    RawKernel, RawModule, RawStream,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -248,6 +248,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
         let check = |ledger: &mut Ledger| translate(ledger, launch);
         // SAFETY: the handles are live, and our caller vouches for the arguments.
         self.queue(Call::Launch, stream, check, |s, l| unsafe { self.inner.launch(s, l) })
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        self.inner.graphs().map(|_| self as &dyn Graphs)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

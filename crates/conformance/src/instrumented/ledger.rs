@@ -20,6 +20,8 @@ pub(super) struct Entry {
     pub(super) recorded: bool,
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,
+    /// What each node of a graph needs.
+    pub(super) needs: Vec<super::graphs::Needs>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -58,7 +60,14 @@ impl Ledger {
         inner: u64,
         describe: impl FnOnce(&mut Entry),
     ) -> u64 {
-        let mut entry = Entry { kind, inner, sleepable: false, recorded: false, nodes: Vec::new() };
+        let mut entry = Entry {
+            kind,
+            inner,
+            sleepable: false,
+            recorded: false,
+            nodes: Vec::new(),
+            needs: Vec::new(),
+        };
         describe(&mut entry);
         self.last_id += 1;
         self.entries.insert(self.last_id, entry);

@@ -3,6 +3,7 @@
 mod call;
 mod chains;
 mod forward;
+mod graphs;
 mod ledger;
 mod probe;
 

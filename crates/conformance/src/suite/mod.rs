@@ -17,6 +17,8 @@ mod fences;
 #[cfg(unix)]
 mod forks;
 mod futures;
+mod graph_changes;
+mod graphs;
 #[cfg(unix)]
 mod idling;
 mod independence;
@@ -49,6 +51,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         marks::SCENARIOS,
         bounds::SCENARIOS,
         memory::SCENARIOS,
+        graphs::SCENARIOS,
+        graph_changes::SCENARIOS,
         lifetime::SCENARIOS,
         driver_faults::SCENARIOS,
         device_faults::SCENARIOS,

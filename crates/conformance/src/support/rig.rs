@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use streamfence_core::{Buffer, Device, Kernel, LaunchConfig, Module, Result, Stream};
+use streamfence_core::{Buffer, Device, Graph, Kernel, LaunchConfig, Module, Result, Stream};
 
 use super::gate::{Gate, Hold, Keeper, NAP, ONE_THREAD};
 use super::steps::{Op, Step};
@@ -119,6 +119,18 @@ impl Rig {
         }
     }
 
+    /// The kernel of [`step`](Self::step), whose arguments are the data, its length and the key.
+    pub(crate) fn step_kernel(&self) -> &Kernel {
+        &self.steps[0]
+    }
+
+    /// Records one branch.
+    pub(crate) fn record(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
+        let recording = self.device.record()?;
+        work(&recording.stream())?;
+        recording.finish()
+    }
+
     /// Overwrites `to` from a kernel.
     #[track_caller]
     pub(crate) fn set(&self, stream: &Stream, to: &Buffer<u32>, value: u32) -> Result<()> {
@@ -160,6 +172,21 @@ impl Rig {
         let micros = time.as_micros() as u32;
         // SAFETY: the arguments match, and the first word exists.
         unsafe { stream.launch(&self.slow_increment, ONE_THREAD, (counter, micros)) }
+    }
+
+    /// As [`slow_increment`](Self::slow_increment), but the server takes it for a read.
+    ///
+    /// # Safety
+    ///
+    /// The caller orders it against every other use of the counter.
+    pub(crate) unsafe fn undeclared_slow_increment(
+        &self,
+        stream: &Stream,
+        counter: &Buffer<u32>,
+    ) -> Result<()> {
+        assert_ne!(count(counter), 0);
+        // SAFETY: the arguments match, the first word exists, and the caller prevents races.
+        unsafe { stream.launch(&self.slow_increment, ONE_THREAD, (counter, 200u32)) }
     }
 
     /// A real device fault. Only for a scenario that runs alone.

@@ -25,6 +25,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
     forward! {
         fn info() -> DeviceInfo;
         fn attach_thread() -> ();
+        fn graphs() -> Option<&dyn super::Graphs>;
         fn create_stream(options: &StreamOptions) -> Result<RawStream>;
         [unsafe] fn synchronize_stream(stream: RawStream) -> Result<()>;
         [unsafe] fn destroy_stream(stream: RawStream) -> Result<()>;

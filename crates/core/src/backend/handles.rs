@@ -34,6 +34,8 @@ handles! {
     RawKernel;
     /// A chain graph.
     RawChain;
+    /// A graph of launches, copies and fills.
+    RawGraph;
     /// An address in device memory, as a kernel sees it. Adding to it moves that many bytes.
     DevicePtr;
 }

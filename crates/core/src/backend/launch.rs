@@ -152,6 +152,12 @@ impl PackedArgs {
         self.0.push(bytes);
     }
 
+    /// Each argument's bytes, or nothing for a buffer.
+    pub(crate) fn values(&self) -> impl Iterator<Item = Option<&[u8]>> {
+        let both = self.entries().zip(self.iter());
+        both.map(|(entry, bytes)| (entry[0] & TAG_MASK != BUFFER).then_some(bytes))
+    }
+
     /// What [`push_buffer`](Self::push_buffer) was given.
     pub(crate) fn buffers(&self) -> impl Iterator<Item = (DevicePtr, u64, u64)> {
         (self.entries().filter(|entry| entry[0] & TAG_MASK == BUFFER))

@@ -5,6 +5,7 @@
 
 mod boxed;
 mod chains;
+mod graphs;
 mod handles;
 mod launch;
 mod source;
@@ -14,7 +15,8 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 pub use chains::Chains;
-pub use handles::{DevicePtr, RawChain, RawEvent, RawKernel, RawModule, RawStream};
+pub use graphs::{GraphNode, Graphs, Work};
+pub use handles::{DevicePtr, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStream};
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use source::clean_source;
 
@@ -45,6 +47,24 @@ pub enum Pattern {
 }
 
 impl Pattern {
+    /// The pattern of 1, 2 or 4 bytes.
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        match *bytes {
+            [a] => Self::U8(a),
+            [a, b] => Self::U16(u16::from_ne_bytes([a, b])),
+            _ => Self::U32(bytemuck::pod_read_unaligned(bytes)),
+        }
+    }
+
+    /// The pattern's bits, with zeros above them.
+    pub const fn value(self) -> u32 {
+        match self {
+            Self::U8(value) => value as u32,
+            Self::U16(value) => value as u32,
+            Self::U32(value) => value,
+        }
+    }
+
     /// The pattern's size in bytes.
     pub const fn width(self) -> usize {
         match self {
@@ -196,6 +216,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// Queues a kernel. The arguments are copied before the call returns.
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()>;
+
+    /// Native graphs, if the driver has them. Without, a replay issues its steps one by one.
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
+    }
 
     /// Rewritable chain graphs, if the driver has them. Without, every launch goes out alone.
     fn chains(&self) -> Option<&dyn Chains> {

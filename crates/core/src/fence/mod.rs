@@ -26,7 +26,6 @@ use state::{Listener, Shared};
 /// A fence that is still held when the server reaches it ends a batch of launches, so drop the ones
 /// that you do not need.
 #[derive(Clone)]
-#[must_use = "a failure is reported through the fence"]
 pub struct Fence(Arc<Shared>);
 
 impl Fence {

@@ -254,6 +254,11 @@ impl Fence {
         last.map(|mut shared| mem::take(&mut shared.state.get_mut().members)).unwrap_or_default()
     }
 
+    /// The same for clones, and for no other live fence.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn downgrade(&self) -> WeakFence {
         WeakFence(Arc::downgrade(&self.0))
     }

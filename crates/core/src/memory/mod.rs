@@ -14,6 +14,7 @@ pub(crate) use budget::{Budget, Permit};
 pub(crate) use marks::Marks;
 pub use pool::MemoryStats;
 pub(crate) use pool::Pool;
+pub(crate) use range_map::RangeMap;
 pub(crate) use staging::{CHUNK, Staged, Staging};
 pub(crate) use uses::{Point, Points, Timeline, Uses};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 /// Sorted ranges that do not overlap. Nearly always there is one, which needs no heap.
-pub(super) struct RangeMap<V>(SmallVec<[(Range<u64>, V); 1]>);
+pub(crate) struct RangeMap<V>(SmallVec<[(Range<u64>, V); 1]>);
 
 impl<V> Default for RangeMap<V> {
     fn default() -> Self {
@@ -14,37 +14,41 @@ impl<V> Default for RangeMap<V> {
 }
 
 impl<V: Clone> RangeMap<V> {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
 
-    pub(super) fn values(&self) -> impl Iterator<Item = &V> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(Range<u64>, V)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = &V> {
         self.0.iter().map(|(_, value)| value)
     }
 
     /// The value of exactly this range, if there is one.
     #[inline]
-    pub(super) fn exact(&mut self, range: &Range<u64>) -> Option<&mut V> {
+    pub(crate) fn exact(&mut self, range: &Range<u64>) -> Option<&mut V> {
         let first = self.0.partition_point(|(held, _)| held.end <= range.start);
         self.0.get_mut(first).filter(|(held, _)| held == range).map(|(_, value)| value)
     }
 
-    pub(super) fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &V> {
+    pub(crate) fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &V> {
         self.0[self.indices(range)].iter().map(|(_, value)| value)
     }
 
-    pub(super) fn insert(&mut self, range: Range<u64>, value: V) {
+    pub(crate) fn insert(&mut self, range: Range<u64>, value: V) {
         self.remove(&range);
         self.0.insert(self.indices(&range).start, (range, value));
     }
 
-    pub(super) fn remove(&mut self, range: &Range<u64>) {
+    pub(crate) fn remove(&mut self, range: &Range<u64>) {
         let inside = self.isolate(range);
         self.0.drain(inside);
     }
 
     /// Changes every value in `range`, after filling its gaps with the default.
-    pub(super) fn update(&mut self, range: &Range<u64>, mut change: impl FnMut(&mut V))
+    pub(crate) fn update(&mut self, range: &Range<u64>, mut change: impl FnMut(&mut V))
     where
         V: Default,
     {
@@ -61,7 +65,7 @@ impl<V: Clone> RangeMap<V> {
     }
 
     /// Drops the values that `keep` refuses, and joins equal neighbours.
-    pub(super) fn compact(&mut self, mut keep: impl FnMut(&mut V) -> bool)
+    pub(crate) fn compact(&mut self, mut keep: impl FnMut(&mut V) -> bool)
     where
         V: PartialEq,
     {

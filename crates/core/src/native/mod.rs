@@ -5,11 +5,13 @@
 //! [`Flight`](crate::server), which holds on to things until their work is done.
 
 mod driver;
+mod graph;
 mod memory;
 mod module;
 mod stream;
 
 pub(crate) use driver::Driver;
+pub(crate) use graph::NativeGraph;
 pub(crate) use memory::{DeviceMemory, PinnedMemory, PinnedRange};
 pub(crate) use module::NativeModule;
 pub(crate) use stream::{Chain, Event, NativeStream};

@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result, StreamOptions};
 /// live buffers and modules, which the pool and the module list keep until the commands are done.
 pub(crate) struct NativeStream {
     driver: Arc<Driver>,
-    raw: RawStream,
+    pub(super) raw: RawStream,
 }
 
 impl NativeStream {

@@ -35,6 +35,7 @@ pub(crate) enum Op {
     },
     Upload(Upload),
     Download(Download),
+    Replay(super::Replay),
     /// Becomes a `Wait` for its own end when it starts.
     Task(Foreign<Box<dyn FnOnce() -> Result<()> + Send>>),
     /// Waits for a fence, and shares its failure.
@@ -65,11 +66,15 @@ impl Op {
                 (None, None, Some(to))
             }
             Self::Download(Download { from, .. }) => (None, Some(from), None),
-            Self::Task(_) | Self::Wait(_) | Self::Follow(_) | Self::Recover(_) => {
-                (None, None, None)
-            }
+            Self::Replay(_)
+            | Self::Task(_)
+            | Self::Wait(_)
+            | Self::Follow(_)
+            | Self::Recover(_) => (None, None, None),
         };
+        let replayed = if let Self::Replay(replay) = self { replay.accesses() } else { &[] };
         (args.into_iter().flat_map(args::accesses))
+            .chain(replayed.iter().copied())
             .chain(read.map(|region| (*region, Mode::Read)))
             .chain(written.map(|region| (*region, Mode::Overwrite)))
     }

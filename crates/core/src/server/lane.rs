@@ -97,6 +97,19 @@ impl Lane {
         options: StreamOptions,
         stream: NativeStream,
     ) -> Arc<Self> {
+        let lane = Self::without_issuer(server, options);
+        lane.inbox.lock().parked = Some(Issuer::new(Arc::clone(&lane), stream));
+        lane
+    }
+
+    /// A lane that gives this error for every command and fence, and that the server does not know.
+    pub(crate) fn refusing(server: &Arc<Server>, reason: Error) -> Arc<Self> {
+        let lane = Self::without_issuer(server, StreamOptions::default());
+        lane.abort(&reason);
+        lane
+    }
+
+    fn without_issuer(server: &Arc<Server>, options: StreamOptions) -> Arc<Self> {
         let inbox = Inbox {
             mail: Mail::default(),
             submitted: 0,
@@ -110,7 +123,7 @@ impl Lane {
             followed: Default::default(),
             room: None,
         };
-        let lane = Arc::new(Self {
+        Arc::new(Self {
             id: unique_id(),
             server: Arc::clone(server),
             options,
@@ -122,9 +135,7 @@ impl Lane {
             has_mail: AtomicBool::new(false).into(),
             issued: AtomicU64::new(0).into(),
             completed: AtomicU64::new(0).into(),
-        });
-        lane.inbox.lock().parked = Some(Issuer::new(Arc::clone(&lane), stream));
-        lane
+        })
     }
 
     /// Has the issuer look at its work again.
@@ -171,7 +182,7 @@ impl Lane {
         self.inbox.lock().submitted == self.completed()
     }
 
-    pub(super) fn is_finished(&self) -> bool {
+    pub(crate) fn is_finished(&self) -> bool {
         let inbox = self.inbox.lock();
         inbox.refusal.is_some() && inbox.submitted == self.completed()
     }

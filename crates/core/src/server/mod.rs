@@ -16,6 +16,7 @@ mod lane;
 mod mail;
 mod modules;
 mod perform;
+mod replay;
 mod slot;
 mod transfer;
 mod watch;
@@ -29,6 +30,8 @@ use std::time::Duration;
 pub(crate) use command::Op;
 pub(crate) use lane::{Lane, no_handles};
 pub(crate) use modules::Loaded;
+pub(crate) use replay::{Instance, Plan, Replay, Shape, Step};
+pub(crate) use slot::Slot;
 pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
 
 use crate::backend::ComputeBackend;
@@ -88,6 +91,7 @@ impl Server {
         let driver = Arc::new(Driver::new(backend));
         let (mut info, has_chains) = driver.call(|b| Ok((b.info(), b.chains().is_some())))?;
         info.capabilities.batching = has_chains;
+        info.capabilities.graphs = driver.call(|backend| Ok(backend.graphs().is_some()))?;
         config.batching &= has_chains;
         process::watch_exit(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };

@@ -50,6 +50,7 @@ impl Performer<'_> {
             }
             Op::Upload(upload) => return self.upload(upload, site),
             Op::Download(download) => return self.download(download, site),
+            Op::Replay(replay) => return self.replay(replay),
             Op::Task(_) if self.failure.is_some() => {}
             Op::Task(task) => {
                 self.flight.checkpoint()?;
@@ -68,7 +69,7 @@ impl Performer<'_> {
         Ok(Outcome::Done)
     }
 
-    fn launch(&mut self, launch: Launch<'_>, site: &Site) -> Result<()> {
+    pub(super) fn launch(&mut self, launch: Launch<'_>, site: &Site) -> Result<()> {
         if self.failure.is_some() {
             return Ok(());
         }
@@ -83,7 +84,7 @@ impl Performer<'_> {
     }
 
     /// Makes one call that moves bytes, unless the stream has failed.
-    fn transfer(
+    pub(super) fn transfer(
         &mut self,
         site: &Site,
         bytes: usize,

@@ -11,7 +11,7 @@ use crate::backend::RawKernel;
 use crate::buffer::Access;
 use crate::error::Site;
 use crate::fence::WeakFence;
-use crate::memory::{Point, Points};
+use crate::memory::{Point, Points, Uses};
 use crate::sync::MutexGuard;
 use crate::{Args, Error, ErrorKind, Fence, LaunchConfig, Result};
 
@@ -215,7 +215,7 @@ impl Slot<'_> {
     /// first on one buffer, and their streams would wait for each other for ever.
     #[inline]
     fn order(&mut self, accesses: &mut [Access<'_>], number: u64, site: &Site) {
-        accesses.sort_unstable_by_key(|access| std::ptr::from_ref(access.storage));
+        accesses.sort_unstable_by_key(|access| Arc::as_ptr(access.storage));
         let mut follows = Points::default();
         record(accesses, (self.errands.lane, number), &mut follows);
         for point in follows.iter() {
@@ -224,20 +224,34 @@ impl Slot<'_> {
     }
 }
 
-/// Recurses to keep each lock. A launch has at most 512 buffers.
+/// Keeps each lock until the last is taken: on the stack for a launch, and on the heap for a graph.
 fn record(accesses: &[Access<'_>], command: (&Arc<Lane>, u64), follows: &mut Points<Lane>) {
-    let Some(first) = accesses.first() else { return };
-    let mut uses = first.storage.uses.lock();
     let mut rest = accesses;
+    if rest.len() > 32 {
+        let _locks: Vec<_> =
+            std::iter::from_fn(|| record_one_buffer(&mut rest, command, follows)).collect();
+    } else if let Some(_lock) = record_one_buffer(&mut rest, command, follows)
+        && !rest.is_empty()
+    {
+        record(rest, command, follows);
+    }
+}
+
+#[inline(always)]
+fn record_one_buffer<'a>(
+    rest: &mut &[Access<'a>],
+    command: (&Arc<Lane>, u64),
+    follows: &mut Points<Lane>,
+) -> Option<MutexGuard<'a, Uses<Lane>>> {
+    let storage = rest.first()?.storage;
+    let mut uses = storage.uses.lock();
     while let [access, later @ ..] = rest
-        && std::ptr::eq(access.storage, first.storage)
+        && Arc::ptr_eq(access.storage, storage)
     {
         if access.region.bytes > 0 {
             uses.record(access.region.range(), access.mode, command, follows);
         }
-        rest = later;
+        *rest = later;
     }
-    if !rest.is_empty() {
-        record(rest, command, follows);
-    }
+    Some(uses)
 }

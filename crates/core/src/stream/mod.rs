@@ -11,8 +11,9 @@ pub use room::Backlog;
 
 use crate::buffer::Access;
 use crate::error::{Operation, Site};
+use crate::graph::Branch;
 use crate::helpers::Foreign;
-use crate::server::{Lane, Op, no_handles};
+use crate::server::{Lane, Op, Slot, no_handles};
 use crate::sync::Mutex;
 use crate::{
     Args, BoxError, Device, Error, ErrorKind, Fence, Kernel, KernelArgs, LaunchConfig, Pending,
@@ -37,6 +38,8 @@ pub struct Stream {
 
 struct Handle {
     lane: Arc<Lane>,
+    /// In a recording. The lane then refuses whatever the branch does not take.
+    branch: Option<Branch>,
     device: Device,
 }
 
@@ -49,8 +52,8 @@ impl Drop for Handle {
 }
 
 impl Stream {
-    pub(crate) fn new(device: &Device, lane: Arc<Lane>) -> Self {
-        Self { handle: Arc::new(Handle { lane, device: device.clone() }), blocks: true }
+    pub(crate) fn new(device: &Device, lane: Arc<Lane>, branch: Option<Branch>) -> Self {
+        Self { handle: Arc::new(Handle { lane, branch, device: device.clone() }), blocks: true }
     }
 
     /// The device that it runs on.
@@ -110,6 +113,9 @@ impl Stream {
             if config.grid.contains(&0) {
                 return self.device().health();
             }
+            if let Some(branch) = &self.handle.branch {
+                return branch.launch(kernel, config, args, &site);
+            }
             self.lane().admit(self.blocks)?.launch(kernel.raw(), config, args, &site);
             Ok(())
         };
@@ -139,8 +145,9 @@ impl Stream {
     }
 
     /// A fence behind the work submitted so far. It calls no driver and never waits for room.
+    #[must_use = "a failure is reported through the fence"]
     pub fn fence(&self) -> Fence {
-        self.lane().fence()
+        self.handle.branch.as_ref().map_or_else(|| self.lane().fence(), Branch::fence)
     }
 
     /// Calls `work` now, on this thread, and hands its value over once what it submitted to the
@@ -164,14 +171,15 @@ impl Stream {
 
     #[track_caller]
     pub(crate) fn wait_for(&self, fence: &Fence) -> Result<()> {
-        self.operation(&"wait_async", |site| match fence.is_complete() {
-            Ok(true) => self.device().health(),
+        self.operation(&"wait_async", |site| match (fence.is_complete(), &self.handle.branch) {
+            (Ok(true), _) => self.device().health(),
+            (_, Some(branch)) => branch.wait(fence),
             _ => self.submit(Op::Wait(fence.clone()), site, &mut []),
         })
     }
 
     #[inline]
-    fn lane(&self) -> &Arc<Lane> {
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
         &self.handle.lane
     }
 
@@ -184,9 +192,17 @@ impl Stream {
     /// Runs a call's body, and names the call in its error.
     #[inline]
     #[track_caller]
-    fn operation<T>(&self, name: Operation, body: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
+    pub(crate) fn operation<T>(
+        &self,
+        name: Operation,
+        body: impl FnOnce(&Site) -> Result<T>,
+    ) -> Result<T> {
         let site = self.site(name);
         body(&site).map_err(|error| error.during(&site))
+    }
+
+    pub(crate) fn admit(&self) -> Result<Slot<'_>> {
+        self.lane().admit(self.blocks)
     }
 
     #[inline]
@@ -201,7 +217,7 @@ impl Stream {
     }
 
     #[inline]
-    fn check_device(&self, device: &Device, what: &str) -> Result<()> {
+    pub(crate) fn check_device(&self, device: &Device, what: &str) -> Result<()> {
         #[cold]
         fn foreign(what: &str, theirs: &Device, ours: &Device) -> Error {
             Error::invalid(format!(

@@ -84,6 +84,9 @@ impl Stream {
             if to.address.0.abs_diff(from.address.0) < to.bytes as u64 {
                 return Err(Error::invalid("the two slices overlap; copy through another buffer"));
             }
+            if let Some(branch) = &self.handle.branch {
+                return branch.copy(accesses, site);
+            }
             self.submit(Op::Copy { to, from }, site, &mut accesses)
         })
     }
@@ -190,6 +193,9 @@ impl Stream {
         if !self.has_bytes(to)? {
             return Ok(());
         }
+        if let Some(branch) = &self.handle.branch {
+            return branch.fill(to, pattern_of(element), element, site);
+        }
         let op = match pattern_of(element) {
             Some(pattern) => Op::Fill { to: to.region, pattern },
             None if element.len() > CHUNK => {
@@ -213,11 +219,7 @@ impl Stream {
 fn pattern_of(element: &[u8]) -> Option<Pattern> {
     let repeats =
         |width: &usize| element.chunks(*width).all(|part| Some(part) == element.get(..*width));
-    Some(match element[..[1, 2, 4].into_iter().find(repeats)?] {
-        [a] => Pattern::U8(a),
-        [a, b] => Pattern::U16(u16::from_ne_bytes([a, b])),
-        ref four => Pattern::U32(bytemuck::pod_read_unaligned(four)),
-    })
+    Some(Pattern::of(&element[..[1, 2, 4].into_iter().find(repeats)?]))
 }
 
 fn same_length(to: usize, from: usize) -> Result<()> {

@@ -14,6 +14,7 @@ mod library;
 mod per_process;
 mod prelude;
 
+use super::{GraphNode, Launch, Work};
 pub use chain_check::chains_work;
 pub use compiler::{Program, RuntimeCompiler};
 pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large};
@@ -23,3 +24,15 @@ pub use per_process::PerProcess;
 
 #[doc(inline)]
 pub use crate::__entry_points as entry_points;
+
+/// Calls `build` with the nodes of a graph that runs `launches` one after another.
+pub fn with_chain_nodes<R>(
+    launches: &[Launch<'_>],
+    build: impl FnOnce(&[GraphNode<'_>]) -> R,
+) -> R {
+    let indices: Vec<usize> = (0..launches.len()).collect();
+    let node = |index: usize| {
+        GraphNode::new(Work::Launch(launches[index]), &indices[index.saturating_sub(1)..index])
+    };
+    build(&(0..launches.len()).map(node).collect::<Vec<_>>())
+}

@@ -1,0 +1,182 @@
+//! CUDA graphs.
+
+use std::ffi::{c_uint, c_void};
+use std::{mem, ptr};
+
+use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+use cudarc::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUcontext, CUgraph,
+    CUgraphExec, CUgraphNode,
+};
+use streamfence_core::Result;
+use streamfence_core::backend::support::written;
+use streamfence_core::backend::{
+    DevicePtr, GraphNode, Graphs, Launch, Pattern, RawGraph, RawStream, Work,
+};
+
+use crate::api::Api;
+use crate::device::Context;
+use crate::status::Status;
+
+/// What a [`RawGraph`] points to. The template stays because its nodes name those of the executable.
+struct Graph {
+    template: CUgraph,
+    nodes: Vec<CUgraphNode>,
+    executable: CUgraphExec,
+}
+
+#[inline]
+fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
+    let (grid, block) = (launch.config.grid, launch.config.block);
+    CUDA_KERNEL_NODE_PARAMS {
+        func: launch.kernel.as_ptr(),
+        gridDimX: grid[0],
+        gridDimY: grid[1],
+        gridDimZ: grid[2],
+        blockDimX: block[0],
+        blockDimY: block[1],
+        blockDimZ: block[2],
+        sharedMemBytes: launch.config.shared_bytes as c_uint,
+        kernelParams: args,
+        extra: ptr::null_mut(),
+        kern: ptr::null_mut(),
+        ctx: ptr::null_mut(),
+    }
+}
+
+fn copy_node(to: DevicePtr, from: DevicePtr, bytes: usize) -> CUDA_MEMCPY3D {
+    let mut node = mem::MaybeUninit::<CUDA_MEMCPY3D>::zeroed();
+    // SAFETY: zero is the default of every field but the two enums, which are written first.
+    let node = unsafe {
+        (&raw mut (*node.as_mut_ptr()).srcMemoryType).write(CU_MEMORYTYPE_DEVICE);
+        (&raw mut (*node.as_mut_ptr()).dstMemoryType).write(CU_MEMORYTYPE_DEVICE);
+        node.assume_init()
+    };
+    CUDA_MEMCPY3D {
+        srcDevice: from.0,
+        dstDevice: to.0,
+        WidthInBytes: bytes,
+        Height: 1,
+        Depth: 1,
+        ..node
+    }
+}
+
+fn fill_node(to: DevicePtr, pattern: Pattern, count: usize) -> CUDA_MEMSET_NODE_PARAMS {
+    CUDA_MEMSET_NODE_PARAMS {
+        dst: to.0,
+        pitch: 0,
+        value: pattern.value(),
+        elementSize: pattern.width() as c_uint,
+        width: count,
+        height: 1,
+    }
+}
+
+/// Fills an empty graph and instantiates it.
+unsafe fn build(
+    api: &Api,
+    context: CUcontext,
+    template: CUgraph,
+    described: &[GraphNode<'_>],
+) -> Result<Graph, Status> {
+    let mut nodes = Vec::with_capacity(described.len());
+    for node in described {
+        let after: Vec<CUgraphNode> = node.after.iter().map(|&index| nodes[index]).collect();
+        let (count, after) = (after.len(), after.first().map_or(ptr::null(), |_| after.as_ptr()));
+        // SAFETY: the caller's graph, kernels and memory are live, and the driver copies the rest.
+        nodes.push(unsafe {
+            written(|at| match node.work {
+                Work::Launch(launch) => launch.args.with_pointers(|args| {
+                    api.cuGraphAddKernelNode_v2(
+                        at,
+                        template,
+                        after,
+                        count,
+                        &launch_node(launch, args),
+                    )
+                }),
+                Work::Copy { to, from, bytes } => api.cuGraphAddMemcpyNode(
+                    at,
+                    template,
+                    after,
+                    count,
+                    &copy_node(to, from, bytes),
+                    context,
+                ),
+                Work::Fill { to, pattern, count: n } => api.cuGraphAddMemsetNode(
+                    at,
+                    template,
+                    after,
+                    count,
+                    &fill_node(to, pattern, n),
+                    context,
+                ),
+            })
+        }?);
+    }
+    // SAFETY: the driver writes a handle.
+    let executable = unsafe { written(|at| api.cuGraphInstantiateWithFlags(at, template, 0)) }?;
+    Ok(Graph { template, nodes, executable })
+}
+
+// SAFETY: the nodes get the caller's edges, and CUDA applies an update only to later launches.
+unsafe impl Graphs for Context {
+    unsafe fn create_graph(&self, nodes: &[GraphNode<'_>]) -> Result<RawGraph> {
+        // SAFETY: the caller's nodes are valid, and nobody else has seen the template.
+        let graph = self.with(|api| unsafe {
+            let template = written(|graph| api.cuGraphCreate(graph, 0))?;
+            build(api, self.handle, template, nodes)
+                .inspect_err(|_| _ = api.cuGraphDestroy(template))
+        })?;
+        Ok(RawGraph::from_ptr(Box::into_raw(Box::new(graph))))
+    }
+
+    #[inline]
+    unsafe fn update_node(&self, graph: RawGraph, node: usize, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller's graph and work are valid, and the driver copies the parameters.
+        self.with(|api| unsafe {
+            let Graph { executable, nodes, .. } = &*graph.as_ptr();
+            let (graph, node) = (*executable, nodes[node]);
+            match work {
+                Work::Launch(launch) => launch.args.with_pointers(|args| {
+                    api.cuGraphExecKernelNodeSetParams_v2(graph, node, &launch_node(launch, args))
+                }),
+                Work::Copy { to, from, bytes } => api.cuGraphExecMemcpyNodeSetParams(
+                    graph,
+                    node,
+                    &copy_node(to, from, bytes),
+                    self.handle,
+                ),
+                Work::Fill { to, pattern, count } => api.cuGraphExecMemsetNodeSetParams(
+                    graph,
+                    node,
+                    &fill_node(to, pattern, count),
+                    self.handle,
+                ),
+            }
+        })
+    }
+
+    unsafe fn upload_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
+        // SAFETY: the caller's handles are live.
+        self.with(|api| unsafe {
+            api.cuGraphUpload((*graph.as_ptr::<Graph>()).executable, stream.as_ptr())
+        })
+    }
+
+    unsafe fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
+        // SAFETY: the caller's handles are live.
+        self.with(|api| unsafe {
+            api.cuGraphLaunch((*graph.as_ptr::<Graph>()).executable, stream.as_ptr())
+        })
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        // SAFETY: the handle is the box from `create_graph`, and this is its last use.
+        unsafe {
+            let Graph { template, executable, .. } = *Box::from_raw(graph.as_ptr());
+            self.with(|api| api.cuGraphExecDestroy(executable).and(api.cuGraphDestroy(template)))
+        }
+    }
+}
