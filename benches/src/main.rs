@@ -1,5 +1,6 @@
 //! Measures streamfence against the driver, in one run, and prints a Markdown table.
 
+mod cache;
 mod driver;
 mod scenarios;
 mod server;
@@ -27,12 +28,13 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let wanted = |scenario: &&Scenario| {
-        options.filters.is_empty()
-            || options.filters.iter().any(|text| scenario.name.contains(text))
+    let wanted = |name: &str| {
+        options.filters.is_empty() || options.filters.iter().any(|text| name.contains(text))
     };
-    let scenarios: Vec<_> = scenarios::ALL.iter().filter(wanted).collect();
-    ensure!(!scenarios.is_empty(), "no scenario's name contains any of {:?}", options.filters);
+    let scenarios: Vec<_> =
+        scenarios::ALL.iter().filter(|scenario| wanted(scenario.name)).collect();
+    let any = !scenarios.is_empty() || wanted(cache::NAME);
+    ensure!(any, "no scenario's name contains any of {:?}", options.filters);
 
     let device = streamfence::open(&options.device)?;
     let info = device.info();
@@ -54,6 +56,9 @@ fn main() -> Result<()> {
         let cells: Vec<_> = figures.iter().map(|figure| show(scenario.goal, figure)).collect();
         let verdict = judge(scenario.goal, figures[0].median, figures.get(2).map(|f| f.median));
         println!("| {} | {} | {verdict} |", scenario.name, cells.join(" | "));
+    }
+    if wanted(cache::NAME) {
+        cache::run(&info.spec(), options.quick)?;
     }
     Ok(())
 }

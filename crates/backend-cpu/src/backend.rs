@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::{fmt, process, thread};
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, KernelInfo, Launch, Pattern, RawEvent, RawModule,
-    RawStream,
+    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, KernelInfo, Launch, Pattern,
+    RawEvent, RawModule, RawStream,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 
+use crate::compile::Identity;
 use crate::device::{self, Device};
 use crate::event::Event;
 use crate::module::Module;
@@ -27,6 +28,7 @@ pub struct CpuBackend {
     info: DeviceInfo,
     device: Arc<Device>,
     process: u32,
+    compiler: Identity,
 }
 
 impl CpuBackend {
@@ -42,7 +44,7 @@ impl CpuBackend {
         let threads = threads.max(1);
         let info = device::describe(threads);
         let device = Arc::new(Device::new(threads, info.total_memory));
-        Self { info, device, process: process::id() }
+        Self { info, device, process: process::id(), compiler: Identity::default() }
     }
 
     /// # Safety
@@ -218,6 +220,11 @@ unsafe impl ComputeBackend for CpuBackend {
 
     fn compile(&self, source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
         crate::compile(source, options)
+    }
+
+    fn fingerprint(&self, _: &CompileOptions) -> Option<Fingerprint> {
+        // No option that this back end accepts reads a file.
+        self.compiler.fingerprint()
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

@@ -5,6 +5,7 @@
 //! `inspect.rs` reads the kernels' signatures from the object file. None of it is run.
 
 mod editor;
+mod identity;
 mod inspect;
 mod lexer;
 mod options;
@@ -15,6 +16,7 @@ use std::path::{Component, Path};
 
 use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
 
+pub(crate) use self::identity::Identity;
 use self::options::Flags;
 use self::toolchain::Toolchain;
 use crate::image::{self, Image};

@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Graphs, KernelInfo, Launch, Pattern, RawEvent,
-    RawModule, RawStream,
+    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
+    RawEvent, RawModule, RawStream,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -158,6 +158,11 @@ unsafe impl ComputeBackend for CudaBackend {
     fn compile(&self, source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
         let Context { driver_version, info, .. } = &self.context;
         compile::for_driver(*driver_version, source, options, &info.architecture)
+    }
+
+    fn fingerprint(&self, options: &CompileOptions) -> Option<Fingerprint> {
+        let Context { driver_version, info, .. } = &self.context;
+        compile::fingerprint(*driver_version, options, &info.architecture)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

@@ -4,8 +4,10 @@ use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 
 use cudarc::nvrtc::sys;
+use streamfence_core::backend::Fingerprint;
 use streamfence_core::backend::support::{
-    Failure, Library, PerProcess, RuntimeCompiler, entry_points, folders_from_env, written,
+    Failure, Library, PerProcess, RuntimeCompiler, entry_points, folders_from_env,
+    with_flags_from_env, written,
 };
 use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
 
@@ -34,13 +36,8 @@ pub(crate) fn for_driver(
     options: &CompileOptions,
     architecture: &str,
 ) -> Result<Vec<u8>> {
-    static NEWEST: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
-    static FOR_CUDA_12: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
     let wanted = number(architecture)?;
-    let nvrtc = match driver_version {
-        ..13000 => FOR_CUDA_12.get_or_start(|| Nvrtc::load([12, 13]))?,
-        _ => NEWEST.get_or_start(|| Nvrtc::load([13, 12]))?,
-    };
+    let nvrtc = Nvrtc::for_driver(driver_version)?;
     let mut flags = Vec::new();
     let names_target = |flag: &String| flag.starts_with("-arch") || flag.starts_with("--gpu-arch");
     if !options.options.iter().any(names_target) {
@@ -57,6 +54,17 @@ pub(crate) fn for_driver(
     let mut ptx = program.output("PTX")?;
     ptx.pop_if(|last| *last == 0);
     Ok(ptx)
+}
+
+/// What decides the output of [`for_driver`], besides the source.
+pub(crate) fn fingerprint(
+    driver_version: c_int,
+    options: &CompileOptions,
+    architecture: &str,
+) -> Option<Fingerprint> {
+    let compiler = Nvrtc::for_driver(driver_version).ok()?.fingerprint.clone()?;
+    let appended = ["NVRTC_PREPEND_FLAGS", "NVRTC_APPEND_FLAGS"];
+    Some(with_flags_from_env(compiler.with(architecture), &appended).options(&options.options))
 }
 
 /// The 90 of `sm_90`, `sm_90a` or `compute_90`.
@@ -90,9 +98,19 @@ fn target(architecture: &str, wanted: c_int, known: &[c_int]) -> Result<String> 
 struct Nvrtc {
     compiler: RuntimeCompiler,
     architectures: Vec<c_int>,
+    fingerprint: Option<Fingerprint>,
 }
 
 impl Nvrtc {
+    fn for_driver(version: c_int) -> Result<&'static Self> {
+        static NEWEST: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
+        static FOR_CUDA_12: PerProcess<Nvrtc> = PerProcess::new("NVRTC");
+        match version {
+            ..13000 => FOR_CUDA_12.get_or_start(|| Self::load([12, 13])),
+            _ => NEWEST.get_or_start(|| Self::load([13, 12])),
+        }
+    }
+
     fn load(majors: [u32; 2]) -> Result<Self> {
         // SAFETY: these files are NVRTC. It writes integers, and as many architectures as it said.
         unsafe {
@@ -105,7 +123,11 @@ impl Nvrtc {
             let mut architectures = vec![0; count.max(0) as usize];
             api.nvrtcGetSupportedArchs(architectures.as_mut_ptr())?;
             let compiler = RuntimeCompiler::new(library, "nvrtc", &["CUBIN", "PTX"])?;
-            Ok(Self { compiler, architectures })
+            // This file's text stands for the flags that it chooses.
+            let parts = [&format!("{major}.{minor}"), PRELUDE, include_str!("compile.rs")];
+            let fingerprint =
+                compiler.fingerprint().map(|f| parts.iter().fold(f, Fingerprint::with));
+            Ok(Self { compiler, architectures, fingerprint })
         }
     }
 }
@@ -156,5 +178,22 @@ impl From<Refusal> for Error {
     fn from(Refusal { call, code }: Refusal) -> Self {
         let failure = Failure { call, code, name: None, description: None };
         failure.into_error(ErrorKind::Unavailable, REMEDY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn the_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
+        let plain = CompileOptions::default();
+        let of = |options: &CompileOptions, target| fingerprint(13000, options, target).unwrap();
+        assert_eq!(of(&plain, "sm_90"), of(&plain, "sm_90"));
+        assert_ne!(of(&plain, "sm_90"), of(&plain, "sm_80"));
+        assert_ne!(of(&plain, "sm_90"), of(&plain, "sm_90").untracked());
+        let searching = of(&plain.option("-I/usr/include"), "sm_90");
+        assert_eq!(searching, searching.clone().untracked());
     }
 }

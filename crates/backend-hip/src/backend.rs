@@ -191,6 +191,10 @@ unsafe impl ComputeBackend for HipBackend {
         crate::compile(source, options, &self.context.info.architecture)
     }
 
+    fn fingerprint(&self, options: &CompileOptions) -> Option<Fingerprint> {
+        crate::compile::fingerprint(options, &self.context.info.architecture)
+    }
+
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {
         // SAFETY: the caller vouches for the image's contents.
         let module = unsafe { Module::load(&self.context, image) }?;

@@ -5,7 +5,10 @@
 
 use std::ffi::{CString, c_char, c_int};
 
-use streamfence_core::backend::support::{Library, PerProcess, RuntimeCompiler, c_text};
+use streamfence_core::backend::Fingerprint;
+use streamfence_core::backend::support::{
+    Library, PerProcess, RuntimeCompiler, c_text, with_flags_from_env,
+};
 use streamfence_core::{CompileOptions, Error, ErrorKind, Result};
 
 use crate::api::{REMEDY, candidates};
@@ -19,6 +22,21 @@ const FAST_MATH: [&str; 3] = [
     "-fgpu-flush-denormals-to-zero",
     "-fno-hip-fp32-correctly-rounded-divide-sqrt",
 ];
+/// Options that hiprtc and comgr take from the environment.
+const FLAG_VARIABLES: [&str; 3] = [
+    "HIPRTC_COMPILE_OPTIONS_APPEND",
+    "HIPRTC_LINK_OPTIONS_APPEND",
+    "AMD_COMGR_DRIVER_OPTIONS_APPEND",
+];
+/// These choose the compiler's parts, its device libraries and its mode.
+const VARIABLES: [&str; 6] = [
+    "ROCM_PATH",
+    "HIP_PATH",
+    "LLVM_PATH",
+    "HIP_DEVICE_LIB_PATH",
+    "GPU_ENABLE_WAVE32_MODE",
+    "GPU_ENABLE_WGP_MODE",
+];
 
 /// Compiles CUDA C into a code object for an architecture such as `gfx942` or `gfx90a:xnack-`,
 /// with no GPU.
@@ -29,13 +47,7 @@ const FAST_MATH: [&str; 3] = [
 /// hiprtc, and [`InvalidArgument`](ErrorKind::InvalidArgument) for an architecture that this ROCm
 /// does not know.
 pub fn compile(source: &str, options: &CompileOptions, architecture: &str) -> Result<Vec<u8>> {
-    static HIPRTC: PerProcess<(RuntimeCompiler, Targets)> = PerProcess::new("hiprtc");
-    // SAFETY: these files are hiprtc, whose interface is NVRTC's, and its comgr.
-    let (compiler, targets) = HIPRTC.get_or_start(|| unsafe {
-        let library = Library::open("hiprtc", candidates("hiprtc"), REMEDY)?;
-        let targets = Targets::beside(&library)?;
-        Ok((RuntimeCompiler::new(library, "hiprtc", &["Code"])?, targets))
-    })?;
+    let Hiprtc { compiler, targets, .. } = Hiprtc::get()?;
     let mut flags = vec!["-std=c++17".to_owned()];
     let chosen: Vec<_> = (options.options.iter())
         .filter_map(|option| TARGET_FLAGS.iter().find_map(|flag| option.strip_prefix(flag)))
@@ -53,8 +65,51 @@ pub fn compile(source: &str, options: &CompileOptions, architecture: &str) -> Re
     compiler.compile(PRELUDE, source, options, &flags)?.output("Code")
 }
 
+/// What decides the output of [`compile`], besides the source.
+pub(crate) fn fingerprint(options: &CompileOptions, architecture: &str) -> Option<Fingerprint> {
+    let compiler = Hiprtc::get().ok()?.fingerprint.clone()?.with(architecture);
+    let compiler = VARIABLES.into_iter().fold(compiler, Fingerprint::variable);
+    Some(with_flags_from_env(compiler, &FLAG_VARIABLES).options(&options.options))
+}
+
+struct Hiprtc {
+    compiler: RuntimeCompiler,
+    targets: Targets,
+    fingerprint: Option<Fingerprint>,
+}
+
+impl Hiprtc {
+    fn get() -> Result<&'static Self> {
+        static HIPRTC: PerProcess<Hiprtc> = PerProcess::new("hiprtc");
+        // SAFETY: these files are hiprtc, whose interface is NVRTC's, and its comgr.
+        HIPRTC.get_or_start(|| unsafe {
+            let library = Library::open("hiprtc", candidates("hiprtc"), REMEDY)?;
+            let targets = Targets::beside(&library)?;
+            let compiler = RuntimeCompiler::new(library, "hiprtc", &["Code"])?;
+            Ok(Self { fingerprint: identify(&compiler, &targets.comgr), compiler, targets })
+        })
+    }
+}
+
+/// The compiler proper is in comgr, which can be upgraded without hiprtc.
+unsafe fn identify(hiprtc: &RuntimeCompiler, comgr: &Library) -> Option<Fingerprint> {
+    type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+    let (library, mut major, mut minor) = (hiprtc.library(), 0, 0);
+    // SAFETY: the caller's library is hiprtc, and this is the signature in `hiprtc.h`.
+    if unsafe { library.function::<Version>("hiprtcVersion").ok()?(&mut major, &mut minor) } != 0 {
+        return None;
+    }
+    // This file's text stands for the flags that it chooses.
+    let parts = [&format!("{major}.{minor}"), PRELUDE, include_str!("compile.rs")];
+    let print = parts.iter().fold(hiprtc.fingerprint()?, Fingerprint::with);
+    // Asked through hiprtc, the loader gives the comgr that it is linked to, if it is to any.
+    let function = "amd_comgr_get_isa_count";
+    library.identify(function, print.clone()).or_else(|| comgr.identify(function, print))
+}
+
 /// comgr's table of architectures. Each function returns zero for success.
 struct Targets {
+    comgr: Library,
     count: unsafe extern "C" fn(*mut usize) -> c_int,
     name: unsafe extern "C" fn(usize, *mut *const c_char) -> c_int,
     describe: unsafe extern "C" fn(*const c_char, *mut Metadata) -> c_int,
@@ -76,6 +131,7 @@ impl Targets {
                 name: comgr.function("amd_comgr_get_isa_name")?,
                 describe: comgr.function("amd_comgr_get_isa_metadata")?,
                 release: comgr.function("amd_comgr_destroy_metadata")?,
+                comgr,
             })
         }
     }
@@ -119,5 +175,22 @@ impl Targets {
         unsafe {
             (self.describe)(name.as_ptr(), &mut metadata) == 0 && (self.release)(metadata) == 0
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs ROCm"]
+    fn the_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
+        let plain = CompileOptions::default();
+        let of = |options: &CompileOptions, target| fingerprint(options, target).unwrap();
+        assert_eq!(of(&plain, "gfx942"), of(&plain, "gfx942"));
+        assert_ne!(of(&plain, "gfx942"), of(&plain, "gfx90a"));
+        assert_ne!(of(&plain, "gfx942"), of(&plain, "gfx942").untracked());
+        let searching = of(&plain.option("-I/usr/include"), "gfx942");
+        assert_eq!(searching, searching.clone().untracked());
     }
 }

@@ -15,6 +15,7 @@ use crate::{Error, Result};
 pub struct Config {
     pub(crate) memory_limit: usize,
     pub(crate) batching: bool,
+    pub(crate) cache: crate::cache::Settings,
     pub(crate) queue_commands: usize,
     pub(crate) queue_bytes: usize,
     pub(crate) threads: usize,
@@ -40,6 +41,7 @@ impl Default for Config {
         Self {
             memory_limit: usize::MAX,
             batching: true,
+            cache: Default::default(),
             queue_commands: 4096,
             queue_bytes: 64 << 20,
             threads: (cores() / 2).clamp(1, 16),

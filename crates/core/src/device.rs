@@ -86,14 +86,19 @@ impl Device {
     /// Compiles and loads CUDA C, of at most 16 MiB, on the calling thread. None of it runs before
     /// a launch.
     ///
+    /// The compiler's output is cached in memory and [on disk](Config::cache_dir). Each call still
+    /// gives a module with its own `__device__` variables.
+    ///
     /// A GPU's driver waits for running kernels when it loads a module, and stalls other launches
     /// meanwhile. Compile at start-up where you can.
     pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
         self.health()?;
         let (source, options) = clean_source(source, options)?;
-        let image = self.server().driver.call(|backend| backend.compile(source, &options))?;
-        // SAFETY: the back end's own compiler made the image.
-        unsafe { self.load(&image) }
+        let server = self.server();
+        // SAFETY: the back end's own compiler made the image. One from disk has passed its
+        // checksum, in a file that no other user can write.
+        let load = |image: &[u8]| unsafe { self.load(image) };
+        server.cache.with_image(&server.driver, source, &options, load)
     }
 
     /// Loads compiled code: PTX, a cubin or a fatbin on CUDA, and a code object on HIP. It can stall

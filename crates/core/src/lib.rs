@@ -17,6 +17,7 @@ pub mod backend;
 
 mod args;
 mod buffer;
+mod cache;
 mod config;
 mod device;
 mod error;
@@ -40,6 +41,7 @@ mod sync;
 pub use args::{Args, BufferArg, KernelArg, KernelArgs};
 pub use backend::ComputeBackend;
 pub use buffer::Buffer;
+pub use cache::CacheStats;
 pub use config::{Config, WaitPolicy};
 pub use device::{Device, ServerStats};
 pub use error::{Backtrace, BoxError, Error, ErrorKind, Result};

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use cubecl_hip_sys::*;
 use streamfence_core::backend::support::c_text;
@@ -65,6 +66,19 @@ impl Program {
 unsafe fn texts(array: *const *const c_char, count: c_int) -> Vec<String> {
     // SAFETY: the caller's array has that many C strings.
     (0..count as usize).map(|i| unsafe { c_text(*array.add(i)) }.unwrap_or_default()).collect()
+}
+
+/// The real compiler is the one underneath. With its fingerprint for a version, a kernel cache
+/// never gives the CPU's code to CUDA.
+#[unsafe(no_mangle)]
+extern "C" fn hiprtcVersion(major: &mut c_int, minor: &mut c_int) -> hiprtcResult {
+    let Some(inner) = device(0).ok().and_then(|b| b.fingerprint(&CompileOptions::default())) else {
+        return hiprtcResult_HIPRTC_ERROR_INTERNAL_ERROR;
+    };
+    let mut hasher = DefaultHasher::new();
+    inner.hash(&mut hasher);
+    (*major, *minor) = ((hasher.finish() >> 32) as c_int, hasher.finish() as c_int);
+    SUCCESS
 }
 
 #[unsafe(no_mangle)]

@@ -91,7 +91,7 @@ impl Toolchain {
     }
 }
 
-fn candidates() -> Vec<Vec<OsString>> {
+pub(super) fn candidates() -> Vec<Vec<OsString>> {
     let chosen = env::var_os("CXX").unwrap_or_default();
     // `CXX` is a path, perhaps with spaces, or a command such as `ccache g++`.
     let mut command = match chosen.to_str() {

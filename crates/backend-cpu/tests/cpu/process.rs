@@ -1,13 +1,15 @@
 //! What only a process to itself can show: its threads, its files, its environment and forks.
 
 use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use streamfence_backend_cpu::{RustKernel, compile};
-use streamfence_core::ErrorKind;
+use streamfence_backend_cpu::{CpuBackend, RustKernel, compile};
 use streamfence_core::backend::ComputeBackend;
+use streamfence_core::{Config, Device, ErrorKind};
 
 use crate::rig::{ONE_THREAD, Rig, assert_says, eventually, line};
 
@@ -140,6 +142,37 @@ fn without_a_compiler_the_error_gives_the_remedy_and_rust_kernels_still_run() {
             rig.run(rig.rust(RustKernel::new("k", |_, ()| {})), ONE_THREAD, args![]).unwrap();
         });
     }
+}
+
+#[test]
+fn the_kernel_cache_notices_another_compiler_even_behind_a_wrapper() {
+    let folder = tempfile::tempdir().unwrap();
+    alone(&[("CXX", folder.path().join("my c++").as_os_str())], || {
+        let wrapper = PathBuf::from(env::var_os("CXX").unwrap());
+        let install = |name: &str| {
+            let script = format!(
+                "#!/bin/sh\n[ \"$1\" = --version ] && exec cat \"$0.version\"\n\
+                 exec c++ -DNAME={name} \"$@\"\n"
+            );
+            fs::write(&wrapper, script).unwrap();
+            fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o700)).unwrap();
+        };
+        let upgrade = |version| fs::write(wrapper.with_extension("version"), version).unwrap();
+        let config = Config::default().cache_dir(wrapper.with_file_name("cache"));
+        let open = || Device::new(CpuBackend::new(), config.clone()).unwrap();
+        let misses = |device: &Device, name| {
+            device.compile("extern \"C\" __global__ void NAME() {}").unwrap().kernel(name).unwrap();
+            device.cache_stats().misses
+        };
+        let device = open();
+        upgrade("1");
+        install("first");
+        assert_eq!((misses(&device, "first"), misses(&open(), "first")), (1, 0));
+        install("second");
+        assert_eq!((misses(&device, "second"), misses(&open(), "second")), (2, 0));
+        upgrade("2");
+        assert_eq!(misses(&open(), "second"), 1);
+    });
 }
 
 #[test]

@@ -122,6 +122,8 @@ pub(crate) fn child(role: &str, scratch: &Path) -> io::Result<Command> {
     command.args(env::args_os().skip(1)).env(ROLE, role).env(SCRATCH, scratch);
     // A killed process cannot remove its temporary files.
     command.env("TMPDIR", scratch);
+    // No scenario may see what an earlier one compiled. Those about the cache name a folder.
+    command.env("STREAMFENCE_CACHE_DIR", "off");
     Ok(command)
 }
 

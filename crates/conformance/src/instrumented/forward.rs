@@ -4,8 +4,8 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Graphs, KernelInfo, Launch, Pattern, RawEvent,
-    RawKernel, RawModule, RawStream,
+    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
+    RawEvent, RawKernel, RawModule, RawStream,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -215,6 +215,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
             require(clean, "a text holds a NUL or a byte-order mark")
         })?;
         self.inner.compile(source, options)
+    }
+
+    fn fingerprint(&self, options: &CompileOptions) -> Option<Fingerprint> {
+        self.inner.fingerprint(options)
     }
 
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule> {

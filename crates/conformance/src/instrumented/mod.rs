@@ -135,6 +135,9 @@ impl<B: ComputeBackend> Instrumented<B> {
             }
             Some(Fault::Error(error)) => Err(error),
             Some(Fault::Stall(until)) => until.wait_sync(),
+            Some(Fault::PanicAfter(until)) => {
+                until.wait_sync().and_then(|()| self.inject(call, Some(Fault::Panic)))
+            }
             None => self.lost().clone().map_or(Ok(()), Err),
         }
     }

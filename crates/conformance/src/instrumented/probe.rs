@@ -30,6 +30,7 @@ pub(super) enum Fault {
     Panic,
     /// The call goes ahead once the fence has resolved.
     Stall(Fence),
+    PanicAfter(Fence),
 }
 
 struct Plan {
@@ -101,6 +102,10 @@ impl Probe {
 
     pub(crate) fn stall_next(&self, call: Call, until: Fence) {
         self.plan(call, 0..1, Fault::Stall(until));
+    }
+
+    pub(crate) fn panic_next_after(&self, call: Call, until: Fence) {
+        self.plan(call, 0..1, Fault::PanicAfter(until));
     }
 
     pub(super) fn new() -> Self {

@@ -6,12 +6,15 @@ use std::process::ExitStatus;
 
 use streamfence_core::Device;
 
+use super::caching::numbered;
+use crate::kernels::CACHED;
 use crate::support::prelude::*;
 
 scenarios![
     inherited_handles_work_or_name_the_fork.alone(),
     a_child_of_a_parent_without_a_device_opens_one.alone(),
     a_child_of_a_parent_that_only_looked_opens_one_or_names_the_fork.alone(),
+    a_fork_in_the_middle_of_a_compile_hangs_nobody.alone(),
 ];
 
 fn fork(child: impl FnOnce() -> Outcome) -> Outcome {
@@ -98,4 +101,28 @@ fn a_child_of_a_parent_that_only_looked_opens_one_or_names_the_fork(cx: &Context
         Ok(())
     })?;
     Ok(open_and_use(cx)?)
+}
+
+fn a_fork_in_the_middle_of_a_compile_hangs_nobody(cx: &Context) -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let config = Config::default().cache_dir(folder.path().join("cache"));
+    let (rig, options) = (cx.open_with(config.clone())?, numbered(3));
+    let (signal, until) = Fence::manual();
+    rig.probe.stall_next(Call::Compile, until);
+    let pending = rig.device.compile_async(CACHED.1, &options);
+    eventually("the compile starts", || rig.probe.calls(Call::Compile) == 1);
+
+    fork(|| {
+        let awaited = |device: &Device| device.compile_async(CACHED.1, &options).wait_sync();
+        works_or_names_the_fork("compile", || rig.device.compile_with(CACHED.1, &options));
+        works_or_names_the_fork("await", || awaited(&rig.device));
+        works_or_names_the_fork("wait", || pending.fence().wait_sync());
+        assert_eq!(rig.device.cache_stats().misses, 0);
+        works_or_names_the_fork("open", || awaited(&Device::new(cx.backend()?, config)?));
+        Ok(())
+    })?;
+
+    signal.complete();
+    assert_eq!(super::caching::number(&pending.wait_sync()?)?, 3);
+    Ok(())
 }

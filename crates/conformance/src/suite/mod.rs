@@ -7,6 +7,9 @@ mod algorithms;
 mod batching;
 mod bounds;
 mod buffers;
+#[cfg(unix)]
+mod cache_folder;
+mod caching;
 mod closures;
 mod compiling;
 mod device_faults;
@@ -39,6 +42,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         transfers::SCENARIOS,
         launches::SCENARIOS,
         compiling::SCENARIOS,
+        caching::SCENARIOS,
+        #[cfg(unix)]
+        cache_folder::SCENARIOS,
         algorithms::SCENARIOS,
         order::SCENARIOS,
         fences::SCENARIOS,
@@ -67,5 +73,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
 }
 
 pub(crate) fn errand(name: &str) -> Option<Errand> {
-    exits::ERRANDS.iter().find(|(known, _)| *known == name).map(|&(_, errand)| errand)
+    let errands = [
+        exits::ERRANDS,
+        #[cfg(unix)]
+        cache_folder::ERRANDS,
+    ];
+    errands.into_iter().flatten().find(|(known, _)| *known == name).map(|&(_, errand)| errand)
 }

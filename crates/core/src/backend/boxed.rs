@@ -45,6 +45,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn copy(stream: RawStream, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()>;
         [unsafe] fn fill(stream: RawStream, to: DevicePtr, pattern: Pattern, count: usize) -> Result<()>;
         fn compile(source: &str, options: &CompileOptions) -> Result<Vec<u8>>;
+        fn fingerprint(options: &CompileOptions) -> Option<super::Fingerprint>;
         [unsafe] fn load_module(image: &[u8]) -> Result<RawModule>;
         fn load_object(object: Box<dyn Any + Send + Sync>) -> Result<RawModule>;
         [unsafe] fn find_kernel(module: RawModule, name: &str) -> Result<KernelInfo>;

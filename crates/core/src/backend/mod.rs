@@ -5,6 +5,7 @@
 
 mod boxed;
 mod chains;
+mod fingerprint;
 mod graphs;
 mod handles;
 mod launch;
@@ -15,6 +16,7 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 pub use chains::Chains;
+pub use fingerprint::Fingerprint;
 pub use graphs::{GraphNode, Graphs, Work};
 pub use handles::{DevicePtr, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStream};
 pub use launch::{KernelInfo, Launch, PackedArgs};
@@ -196,6 +198,17 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
     /// No text holds a NUL or a byte-order mark, macro names are identifiers, and header names are
     /// distinct relative paths without `..`.
     fn compile(&self, source: &str, options: &CompileOptions) -> Result<Vec<u8>>;
+
+    /// Identifies all that decides the output of [`compile`](Self::compile) besides its arguments:
+    /// the compiler's build, the target, the prelude, the back end's flags and the environment. If
+    /// one of `options` may read a file, the result must be [untracked](Fingerprint::untracked).
+    ///
+    /// It is called for every compile, cached or not. Without it, images are cached only in memory,
+    /// and only if they have no [`option`](CompileOptions::option).
+    fn fingerprint(&self, options: &CompileOptions) -> Option<Fingerprint> {
+        let _ = options;
+        None
+    }
 
     /// Loads an image and runs none of its code. May stall the device, so that no launch has to.
     unsafe fn load_module(&self, image: &[u8]) -> Result<RawModule>;

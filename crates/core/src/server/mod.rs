@@ -35,6 +35,7 @@ pub(crate) use slot::Slot;
 pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
 
 use crate::backend::ComputeBackend;
+use crate::cache::Cache;
 use crate::helpers::Crew;
 use crate::memory::{Pool, Staging};
 use crate::native::{Driver, NativeStream};
@@ -57,6 +58,7 @@ pub(crate) struct Server {
     pub(crate) pool: Pool,
     pub(crate) staging: Staging,
     pub(crate) modules: Modules,
+    pub(crate) cache: Cache,
     pub(crate) counters: Counters,
     /// Resolves when the server has closed and the device is done with every stream.
     drained: Fence,
@@ -100,6 +102,7 @@ impl Server {
             pool: Pool::new(&driver, config.memory_limit.min(size)),
             staging: Staging::new(&driver),
             modules: Modules::default(),
+            cache: Cache::new(&config.cache),
             counters: Counters::default(),
             drained: Fence::on_host(),
             waiter_spin: Spin::for_waiter(config.wait_policy),

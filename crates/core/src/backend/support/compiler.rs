@@ -5,6 +5,7 @@ use std::ptr;
 
 use super::prelude::{self, Prelude};
 use super::{Failure, Library, c_text};
+use crate::backend::Fingerprint;
 use crate::{CompileOptions, Error, ErrorKind, Result};
 
 type Handle = *mut c_void;
@@ -72,6 +73,15 @@ impl RuntimeCompiler {
     /// The library that it came from.
     pub fn library(&self) -> &Library {
         &self.library
+    }
+
+    /// Identifies the library's file, and the prelude and flags that this type adds. Call it once,
+    /// as for [`Library::identify`].
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
+        // As text, so that no change can be forgotten.
+        let recipe = [include_str!("compiler.rs"), include_str!("prelude.rs")];
+        let ours = recipe.iter().fold(Fingerprint::new(self.prefix), Fingerprint::with);
+        self.library.identify(&format!("{}CompileProgram", self.prefix), ours)
     }
 
     /// Compiles `source` after the shared prelude and the vendor's own. The compiler gets `flags`,

@@ -9,6 +9,7 @@
 mod chain_check;
 mod compiler;
 mod errors;
+mod identity;
 mod image;
 mod library;
 mod per_process;
@@ -18,9 +19,11 @@ use super::{GraphNode, Launch, Work};
 pub use chain_check::chains_work;
 pub use compiler::{Program, RuntimeCompiler};
 pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large};
+pub use identity::with_flags_from_env;
 pub use image::{Image, bad_image, check_elf, elf_note};
 pub use library::{Library, c_text, folders_from_env, written};
 pub use per_process::PerProcess;
+pub(crate) use prelude::HABITUAL_HEADERS;
 
 #[doc(inline)]
 pub use crate::__entry_points as entry_points;

@@ -41,7 +41,7 @@ const LIMITS: [(&str, &str); 18] = [
 ];
 
 /// Sources include these out of habit. A run-time compiler has none, and the prelude needs none.
-const HABITUAL_HEADERS: [&str; 7] =
+pub(crate) const HABITUAL_HEADERS: [&str; 7] =
     ["assert.h", "float.h", "limits.h", "math.h", "stddef.h", "stdint.h", "stdio.h"];
 
 /// The user's headers by name, and an empty one for each habitual header that has no other source.
