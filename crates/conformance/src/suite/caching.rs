@@ -1,9 +1,11 @@
 //! A source is compiled once, and a change to anything that matters compiles it again.
 
-use std::fs;
+use std::process::{self, Stdio};
+use std::{env, fs};
 
 use streamfence_core::{CompileOptions, Device, Module};
 
+use crate::harness::Errand;
 use crate::kernels::CACHED;
 use crate::support::prelude::*;
 
@@ -19,7 +21,13 @@ scenarios![
     a_compile_can_be_awaited,
     dropped_compiles_finish_and_leave_nothing_behind,
     an_awaited_compile_reports_a_shutdown,
+    an_exit_waits_for_a_compile_under_way.slow(),
 ];
+
+pub(super) const ERRANDS: &[(&str, Errand)] = &[("end amid a compile", end_amid_a_compile)];
+
+/// Set if the process is to end by an `exit` on another thread, and not by leaving `main`.
+const FROM_A_THREAD: &str = "STREAMFENCE_CONFORMANCE_EXIT_FROM_A_THREAD";
 
 const THREADS: u64 = 8;
 
@@ -209,5 +217,35 @@ fn an_awaited_compile_reports_a_shutdown(cx: &Context) -> Outcome {
     assert_fails(rig.device.compile_async(CACHED.1, &numbered(5)).wait_sync(), ErrorKind::Shutdown);
     signal.complete();
     assert_fails(under_way.wait_sync(), ErrorKind::Shutdown);
+    Ok(())
+}
+
+fn end_amid_a_compile(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let (signal, until) = Fence::manual();
+    rig.probe.stall_next(Call::Compile, until);
+    drop(rig.device.compile_async(CACHED.1, &numbered(4)));
+    eventually("the compile starts", || rig.probe.calls(Call::Compile) == 1);
+    thread::spawn(move || {
+        // Nothing announces an exit. This is longer than one waits for other driver calls.
+        thread::sleep(Duration::from_millis(1500));
+        println!("still here");
+        signal.complete();
+    });
+    if env::var_os(FROM_A_THREAD).is_some() {
+        let _ = thread::spawn(|| process::exit(0)).join();
+    }
+    Ok(())
+}
+
+fn an_exit_waits_for_a_compile_under_way(cx: &Context) -> Outcome {
+    in_parallel(2, |index| {
+        let mut process = cx.errand(ERRANDS[0].0)?;
+        process.envs((index == 1).then_some((FROM_A_THREAD, "1"))).stdin(Stdio::null());
+        let output = process.output()?;
+        let waited = String::from_utf8_lossy(&output.stdout).contains("still here");
+        assert!(output.status.success() && waited, "{output:?}");
+        Ok(())
+    });
     Ok(())
 }

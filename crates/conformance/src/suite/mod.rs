@@ -75,6 +75,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
 pub(crate) fn errand(name: &str) -> Option<Errand> {
     let errands = [
         exits::ERRANDS,
+        caching::ERRANDS,
         #[cfg(unix)]
         cache_folder::ERRANDS,
     ];

@@ -1,12 +1,13 @@
 //! The kernel cache: compiled images by [`key`], in [`memory`] and then in a [`folder`].
 //!
 //! It holds images and not modules, so each module has its own `__device__` variables. Each device
-//! has its own cache, with no global and no file lock. A forked child is refused its parent's
+//! has its own cache, with no global lock and no file lock. A forked child is refused its parent's
 //! devices before it takes a lock, so it never waits for a compile that stayed in the parent.
 
 mod background;
 #[cfg(unix)]
 mod entry;
+mod exit;
 #[cfg_attr(not(unix), path = "no_folder.rs")]
 mod folder;
 mod includes;
@@ -24,7 +25,7 @@ pub(crate) use settings::Settings;
 use crate::backend::Fingerprint;
 use crate::native::Driver;
 use crate::sync::Mutex;
-use crate::{CompileOptions, Device, ErrorKind, Result, process};
+use crate::{CompileOptions, Device, ErrorKind, Result};
 use folder::Folder;
 use key::Key;
 use memory::Recent;
@@ -93,15 +94,15 @@ impl Request<'_> {
     }
 
     fn compile(&self) -> Result<Image> {
-        // The fingerprint has loaded the compiler. An exit must wait for us before it unloads that.
-        process::watch_exit("a compiler");
-        self.driver.call(|backend| backend.compile(self.source, self.options)).map(Image::from)
+        let compile = || self.driver.call(|backend| backend.compile(self.source, self.options));
+        exit::holding_exit(compile).map(Image::from)
     }
 }
 
 impl Cache {
     /// Touches no file.
     pub(crate) fn new(settings: &Settings) -> Self {
+        exit::watch_main_thread();
         let folder = settings.folder(|name| env::var_os(name));
         let state = State {
             recent: Recent::new(settings.memory_bytes),
