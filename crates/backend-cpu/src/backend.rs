@@ -8,7 +8,7 @@ use std::{fmt, process, thread};
 
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream,
+    RawEvent, RawModule, RawStream, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 
@@ -254,6 +254,10 @@ unsafe impl ComputeBackend for CpuBackend {
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
         // SAFETY: the handles are live, and the caller vouches for the launch.
         unsafe { self.submit(stream, Operation::Run(Work::launch(launch)?)) }
+    }
+
+    fn timing(&self) -> Option<&dyn Timing> {
+        Some(self)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

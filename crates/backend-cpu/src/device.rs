@@ -37,6 +37,7 @@ pub(crate) fn describe(threads: usize) -> DeviceInfo {
     info.processors = u32::try_from(threads).unwrap_or(u32::MAX);
     info.limits.shared_bytes = SHARED_BYTES;
     info.capabilities.batching = true;
+    info.capabilities.timing = true;
     info.capabilities.checks_arguments = true;
     info.capabilities.rust_kernels = true;
     info

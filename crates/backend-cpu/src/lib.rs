@@ -34,6 +34,7 @@ mod native;
 mod pool;
 mod rust;
 mod stream;
+mod timing;
 mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -14,6 +14,7 @@ use crate::device::Device;
 use crate::event::Point;
 use crate::health::Health;
 use crate::lock;
+use crate::timing::Stamp;
 use crate::work::Work;
 
 /// How long a thread stays with an empty stream. About what it costs to wake one.
@@ -23,6 +24,7 @@ pub(crate) enum Operation {
     Run(Work),
     Chain(Arc<[Work]>),
     Wait(Point),
+    Stamp(Stamp),
 }
 
 #[derive(Default)]
@@ -102,6 +104,10 @@ impl Stream {
                 let outcome = match operation {
                     Operation::Run(work) => work.run(device),
                     Operation::Chain(nodes) => nodes.iter().try_for_each(|work| work.run(device)),
+                    Operation::Stamp(stamp) => {
+                        stamp.take();
+                        Ok(())
+                    }
                     Operation::Wait(point) if point.is_reached() => Ok(()),
                     Operation::Wait(point) => {
                         batch.push_front(Operation::Wait(point.clone()));

@@ -132,6 +132,9 @@ entry_points! {
         fn cuGraphDestroy(graph: CUgraph);
     }
     optional {
+        // Every driver has one of these two, and no set of bindings is sure to have either.
+        fn cuEventElapsedTime(millis: *mut f32, from: CUevent, to: CUevent);
+        fn cuEventElapsedTime_v2(millis: *mut f32, from: CUevent, to: CUevent);
         fn cuFuncGetName(name: *mut *const c_char, function: CUfunction);
         fn cuFuncGetParamInfo(function: CUfunction, index: usize, at: *mut usize, size: *mut usize);
         fn cuFuncLoad(function: CUfunction);

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream,
+    RawEvent, RawModule, RawStream, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -186,6 +186,10 @@ unsafe impl ComputeBackend for CudaBackend {
     }
 
     fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&self.context)
+    }
+
+    fn timing(&self) -> Option<&dyn Timing> {
         Some(&self.context)
     }
 

@@ -84,6 +84,7 @@ fn describe(api: &Api, index: usize, device: CUdevice) -> Result<DeviceInfo> {
         .max(get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?)
         as usize;
     info.capabilities.batching = true;
+    info.capabilities.timing = true;
     info.capabilities.checks_arguments = api.tells_parameters();
     Ok(info)
 }

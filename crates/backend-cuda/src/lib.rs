@@ -27,6 +27,7 @@ mod memory;
 mod module;
 mod status;
 mod stream;
+mod timing;
 
 pub use backend::CudaBackend;
 pub use compile::compile;

@@ -62,6 +62,7 @@ entry_points! {
         fn hipEventRecord(event: hipEvent_t, stream: hipStream_t);
         fn hipEventQuery(event: hipEvent_t);
         fn hipEventSynchronize(event: hipEvent_t);
+        fn hipEventElapsedTime(millis: *mut f32, from: hipEvent_t, to: hipEvent_t);
         fn hipEventDestroy(event: hipEvent_t);
 
         fn hipMemPoolCreate(pool: *mut hipMemPool_t, properties: *const hipMemPoolProps);

@@ -221,6 +221,10 @@ unsafe impl ComputeBackend for HipBackend {
         self.context.info.capabilities.batching.then_some(&self.context)
     }
 
+    fn timing(&self) -> Option<&dyn Timing> {
+        Some(&self.context)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.context.info.capabilities.batching.then_some(&self.context)
     }

@@ -75,6 +75,7 @@ impl Context {
         // There is no opting in to more, and the field for it may be zero.
         info.limits.shared_bytes = properties.sharedMemPerBlock;
         info.capabilities.batching = true;
+        info.capabilities.timing = true;
         info.capabilities.checks_arguments = true;
         Ok(Self { api, device, info, has_pools: properties.memoryPoolsSupported != 0 })
     }

@@ -28,6 +28,7 @@ mod memory;
 mod module;
 mod status;
 mod stream;
+mod timing;
 
 pub use backend::HipBackend;
 pub use compile::compile;

@@ -57,6 +57,7 @@ impl<T: Pod> Buffer<T> {
             0 => (DevicePtr(0), Points::default()),
             _ => server.pool.allocate(bytes, lane.id)?,
         };
+        server.trace_memory();
         let region = Region { address, bytes, owner: unique_id() };
         // The padding too, since the next buffer at this address may reach into it.
         let block = address.0..region.at(bytes.next_multiple_of(ALIGNMENT)).0;
@@ -149,6 +150,7 @@ impl Drop for Storage {
         if self.whole.bytes > 0 && server.driver.origin.is_here() {
             let unfinished = self.uses.get_mut().unfinished();
             server.pool.release(self.whole.address, self.whole.bytes, unfinished);
+            server.trace_memory();
         }
     }
 }

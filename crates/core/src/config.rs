@@ -46,7 +46,7 @@ impl Default for Config {
             queue_bytes: 64 << 20,
             threads: (cores() / 2).clamp(1, 16),
             wait_policy: WaitPolicy::default(),
-            debug: false,
+            debug: std::env::var("STREAMFENCE_DEBUG").is_ok_and(|value| is_yes(&value)),
         }
     }
 }
@@ -89,8 +89,11 @@ impl Config {
         self
     }
 
-    /// Whether a failure carries the backtrace of the call that submitted the work. Off by
-    /// default, since it costs microseconds for each call.
+    /// Debug mode, which is slow. The device runs one operation at a time, so a fault names its
+    /// kernel, and every failure carries the backtrace of the call that submitted the work. Kernels
+    /// that wait for each other never finish.
+    ///
+    /// It is off by default, unless the environment has `STREAMFENCE_DEBUG=1`.
     pub fn debug(mut self, on: bool) -> Self {
         self.debug = on;
         self
@@ -107,6 +110,10 @@ impl Config {
             None => Ok(()),
         }
     }
+}
+
+fn is_yes(value: &str) -> bool {
+    !["", "0", "false", "no", "off"].iter().any(|no| value.trim().eq_ignore_ascii_case(no))
 }
 
 pub(crate) fn cores() -> usize {

@@ -32,7 +32,7 @@ impl Drop for Handle {
     }
 }
 
-/// What a server has issued so far.
+/// What a server has issued so far, and what it has yet to finish.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerStats {
@@ -42,6 +42,12 @@ pub struct ServerStats {
     pub batched_launches: u64,
     /// Batches.
     pub batches: u64,
+    /// Batches that the driver refused, and whose launches then went out alone.
+    pub refused_batches: u64,
+    /// Commands that are submitted and not yet issued, over all streams.
+    pub queued: usize,
+    /// Commands that are issued and not yet seen to be done, over all streams.
+    pub in_flight: usize,
 }
 
 impl Device {
@@ -141,14 +147,19 @@ impl Device {
         let server = self.server();
         server.driver.lost.is_complete()?;
         server.pool.trim();
+        server.trace_memory();
         server.driver.lost.is_complete().map(drop)
     }
 
-    /// What the server has issued so far.
+    /// What the server has issued so far, and how deep its queues are now.
     pub fn stats(&self) -> ServerStats {
         let counters = &self.server().counters;
         let batched_launches = counters.batched_launches.load(Relaxed);
+        let (queued, in_flight) = self.server().depth();
         ServerStats {
+            queued,
+            in_flight,
+            refused_batches: counters.refused_batches.load(Relaxed),
             launches: counters.lone_launches.load(Relaxed) + batched_launches,
             batched_launches,
             batches: counters.batches.load(Relaxed),

@@ -111,7 +111,7 @@ impl Error {
 
     /// The operation that failed, such as `copy` or ``launch of `saxpy` ``.
     ///
-    /// A device fault has none: the driver does not say which kernel caused it.
+    /// A device fault has one only in debug mode: the driver does not say which kernel caused it.
     pub fn operation(&self) -> Option<&str> {
         self.0.operation.as_deref()
     }
@@ -174,8 +174,12 @@ impl Error {
         self.during_as(format!("launch of `{kernel}`").into(), site)
     }
 
-    fn during_as(mut self, operation: Cow<'static, str>, site: &Site) -> Self {
-        if self.0.operation.is_none() && self.0.kind != ErrorKind::DeviceLost {
+    fn during_as(self, operation: Cow<'static, str>, site: &Site) -> Self {
+        if self.0.kind == ErrorKind::DeviceLost { self } else { self.blamed_on(operation, site) }
+    }
+
+    pub(crate) fn blamed_on(mut self, operation: Cow<'static, str>, site: &Site) -> Self {
+        if self.0.operation.is_none() {
             let details = Arc::make_mut(&mut self.0);
             details.operation = Some(operation);
             details.location = Some(site.location);
@@ -268,5 +272,13 @@ impl Site {
     #[track_caller]
     pub(crate) fn caller(operation: Operation, debug: bool) -> Self {
         Self { operation, location: Location::caller(), backtrace: debug.then(Backtrace::capture) }
+    }
+
+    pub(crate) fn operation(&self) -> &'static str {
+        self.operation
+    }
+
+    pub(crate) fn location(&self) -> &'static Location<'static> {
+        self.location
     }
 }

@@ -101,4 +101,6 @@ pub struct Capabilities {
     pub checks_arguments: bool,
     /// Kernels written in Rust can run.
     pub rust_kernels: bool,
+    /// The device's clock can be read, for timers and traces.
+    pub timing: bool,
 }

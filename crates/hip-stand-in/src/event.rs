@@ -4,9 +4,11 @@ use std::ffi::c_uint;
 use std::sync::Mutex;
 
 use cubecl_hip_sys::*;
-use streamfence_core::backend::{EventKind, RawEvent};
+use streamfence_core::backend::{EventKind, RawEvent, RawStamp, Timing};
 
-use crate::runtime::{Backend, Code, INVALID_VALUE, Result, Table, call, require};
+use crate::runtime::{
+    Backend, Code, INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Result, Table, call, require,
+};
 use crate::stream::{STREAMS, Stream};
 
 static EVENTS: Table<Event> = Table::new();
@@ -15,17 +17,24 @@ pub struct Event {
     backend: Backend,
     raw: RawEvent,
     kind: EventKind,
+    /// Only with timing on.
+    stamp: Option<(&'static dyn Timing, RawStamp)>,
     /// Every call on the event holds this lock throughout.
     recorded: Mutex<bool>,
 }
 
 impl Event {
     pub fn new(backend: Backend, kind: EventKind) -> Result<Self> {
-        Ok(Self { backend, raw: backend.create_event(kind)?, kind, recorded: Mutex::new(false) })
+        let raw = backend.create_event(kind)?;
+        Ok(Self { backend, raw, kind, stamp: None, recorded: Mutex::new(false) })
     }
 
     pub fn record(&self, stream: &Stream) -> Result {
         let mut recorded = self.recorded.lock().unwrap();
+        if let Some((timing, stamp)) = self.stamp {
+            // SAFETY: both are live.
+            unsafe { timing.record_stamp(stamp, stream.raw) }?;
+        }
         // SAFETY: both are live.
         unsafe { self.backend.record_event(self.raw, stream.raw) }?;
         *recorded = true;
@@ -36,6 +45,11 @@ impl Event {
         let recorded = self.recorded.lock().unwrap();
         // SAFETY: the event is live and recorded.
         Ok(!*recorded || unsafe { self.backend.query_event(self.raw) }?)
+    }
+
+    fn taken_stamp(&self) -> Result<(&'static dyn Timing, RawStamp)> {
+        let stamp = self.stamp.filter(|_| *self.recorded.lock().unwrap()).ok_or(INVALID_HANDLE)?;
+        require(self.is_complete()?, Code(hipError_t_hipErrorNotReady)).map(|()| stamp)
     }
 
     fn synchronize(&self) -> Result {
@@ -57,6 +71,10 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: this was the event's only owner.
         let _ = unsafe { self.backend.destroy_event(self.raw) };
+        if let Some((timing, stamp)) = self.stamp {
+            // SAFETY: likewise. Both back ends that this runs over let a stamp go while in flight.
+            let _ = unsafe { timing.destroy_stamp(stamp) };
+        }
     }
 }
 
@@ -66,7 +84,12 @@ extern "C" fn hipEventCreateWithFlags(out: &mut usize, flags: c_uint) -> hipErro
         require(flags & !(hipEventBlockingSync | hipEventDisableTiming) == 0, INVALID_VALUE)?;
         let sleeps = flags == hipEventBlockingSync;
         let kind = if sleeps { EventKind::Sleepable } else { EventKind::Polled };
-        *out = EVENTS.insert(Event::new(backend, kind)?);
+        let mut event = Event::new(backend, kind)?;
+        if flags & hipEventDisableTiming == 0 {
+            let timing = backend.timing().ok_or(NOT_SUPPORTED)?;
+            event.stamp = Some((timing, timing.create_stamp()?));
+        }
+        *out = EVENTS.insert(event);
         Ok(())
     })
 }
@@ -84,6 +107,17 @@ extern "C" fn hipEventQuery(event: usize) -> hipError_t {
 #[unsafe(no_mangle)]
 extern "C" fn hipEventSynchronize(event: usize) -> hipError_t {
     call(|_| EVENTS.get(event)?.synchronize())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipEventElapsedTime(millis: &mut f32, from: usize, to: usize) -> hipError_t {
+    call(|_| {
+        let (from, to) = (EVENTS.get(from)?, EVENTS.get(to)?);
+        let ((timing, from), (_, to)) = (from.taken_stamp()?, to.taken_stamp()?);
+        // SAFETY: both stamps are live and taken.
+        *millis = (unsafe { timing.nanos_between(from, to) }? as f64 / 1e6) as f32;
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

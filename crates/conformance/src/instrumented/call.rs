@@ -41,6 +41,11 @@ calls! {
     FindKernel "find_kernel",
     UnloadModule "unload_module",
     Launch "launch",
+    CreateStamp "create_stamp",
+    RecordStamp "record_stamp",
+    NanosBetween "nanos_between",
+    DestroyStamp "destroy_stamp",
+    PrepareKernel "prepare_kernel",
     CreateChain "create_chain",
     RewriteNode "rewrite_node",
     LaunchChain "launch_chain",
@@ -60,6 +65,8 @@ pub enum Object {
     Stream,
     /// A native event.
     Event,
+    /// A reading of the device's clock.
+    Stamp,
     /// An allocation of device memory.
     Memory,
     /// An allocation of pinned host memory.
@@ -77,6 +84,7 @@ impl Object {
     pub const ALL: &[Self] = &[
         Self::Stream,
         Self::Event,
+        Self::Stamp,
         Self::Memory,
         Self::Pinned,
         Self::Module,

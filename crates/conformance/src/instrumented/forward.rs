@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawKernel, RawModule, RawStream,
+    RawEvent, RawKernel, RawModule, RawStream, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -256,6 +256,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
 
     fn graphs(&self) -> Option<&dyn Graphs> {
         self.inner.graphs().map(|_| self as &dyn Graphs)
+    }
+
+    fn timing(&self) -> Option<&dyn Timing> {
+        self.inner.timing().map(|_| self as &dyn Timing)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -16,7 +16,7 @@ pub(super) struct Entry {
     pub(super) inner: u64,
     /// An event that may be slept on.
     pub(super) sleepable: bool,
-    /// An event that has been recorded.
+    /// An event or a stamp that has been recorded.
     pub(super) recorded: bool,
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,

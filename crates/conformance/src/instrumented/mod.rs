@@ -6,6 +6,7 @@ mod forward;
 mod graphs;
 mod ledger;
 mod probe;
+mod timing;
 
 use std::fmt;
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};

@@ -12,6 +12,7 @@ mod cache_folder;
 mod caching;
 mod closures;
 mod compiling;
+mod debugging;
 mod device_faults;
 mod driver_faults;
 mod exits;
@@ -27,10 +28,13 @@ mod idling;
 mod independence;
 mod launches;
 mod lifetime;
+mod logging;
 mod marks;
 mod memory;
 mod order;
 mod streams;
+mod timing;
+mod traces;
 mod transfers;
 
 use crate::harness::{Errand, Scenario};
@@ -60,6 +64,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         graphs::SCENARIOS,
         graph_changes::SCENARIOS,
         lifetime::SCENARIOS,
+        timing::SCENARIOS,
+        traces::SCENARIOS,
+        logging::SCENARIOS,
+        debugging::SCENARIOS,
         driver_faults::SCENARIOS,
         device_faults::SCENARIOS,
         #[cfg(unix)]
@@ -76,6 +84,7 @@ pub(crate) fn errand(name: &str) -> Option<Errand> {
     let errands = [
         exits::ERRANDS,
         caching::ERRANDS,
+        debugging::ERRANDS,
         #[cfg(unix)]
         cache_folder::ERRANDS,
     ];

@@ -28,6 +28,7 @@ fn the_device_describes_itself(cx: &Context) -> Outcome {
     );
     assert_eq!(info.spec(), backend.info().spec());
     assert_eq!(info.capabilities.batching, backend.chains().is_some());
+    assert_eq!(info.capabilities.timing, backend.timing().is_some());
     let available = rig.device.available_memory()?;
     assert!((1..=info.total_memory).contains(&available), "{available} bytes are free on {info:?}");
     Ok(rig.device.health()?)

@@ -5,6 +5,7 @@ mod context;
 mod gate;
 mod rig;
 mod steps;
+pub(crate) mod timeline;
 
 pub(crate) use context::{Context, Factory};
 

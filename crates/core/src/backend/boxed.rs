@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::{
     Chains, ComputeBackend, DevicePtr, EventKind, KernelInfo, Launch, Pattern, RawEvent, RawModule,
-    RawStream,
+    RawStream, Timing,
 };
 use crate::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -51,6 +51,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn find_kernel(module: RawModule, name: &str) -> Result<KernelInfo>;
         [unsafe] fn unload_module(module: RawModule) -> Result<()>;
         [unsafe] fn launch(stream: RawStream, launch: Launch<'_>) -> Result<()>;
+        fn timing() -> Option<&dyn Timing>;
         fn chains() -> Option<&dyn Chains>;
     }
 }

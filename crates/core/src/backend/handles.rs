@@ -28,6 +28,8 @@ handles! {
     RawStream;
     /// A native event.
     RawEvent;
+    /// A reading of the device's clock.
+    RawStamp;
     /// A loaded module.
     RawModule;
     /// A kernel in a loaded module.

@@ -11,6 +11,7 @@ mod handles;
 mod launch;
 mod source;
 pub mod support;
+mod timing;
 
 use std::any::Any;
 use std::ptr::NonNull;
@@ -18,9 +19,12 @@ use std::ptr::NonNull;
 pub use chains::Chains;
 pub use fingerprint::Fingerprint;
 pub use graphs::{GraphNode, Graphs, Work};
-pub use handles::{DevicePtr, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStream};
+pub use handles::{
+    DevicePtr, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStamp, RawStream,
+};
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use source::clean_source;
+pub use timing::Timing;
 
 use crate::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 
@@ -232,6 +236,12 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// Native graphs, if the driver has them. Without, a replay issues its steps one by one.
     fn graphs(&self) -> Option<&dyn Graphs> {
+        None
+    }
+
+    /// The device's clock, if it can be read. Without, there are no timers, and a trace has only the
+    /// host's times.
+    fn timing(&self) -> Option<&dyn Timing> {
         None
     }
 

@@ -46,6 +46,13 @@ pub(crate) enum Progress {
     Resolved(Result<()>),
 }
 
+/// A stream, and the number of one of its commands.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) lane: u64,
+    pub(crate) number: u64,
+}
+
 pub(super) enum Listener {
     Waker(Waker, Stage),
     Callback(Crew, Box<dyn FnOnce(Result<()>) + Send>),
@@ -60,6 +67,8 @@ pub(super) struct Shared {
     resolved: Condvar,
     /// The server that issues it, if one does.
     server: Option<u64>,
+    /// Where it stands, if a stream gave it to the application.
+    place: Option<Place>,
     pub(super) origin: Origin,
     pub(super) spin: Spin,
 }
@@ -131,11 +140,16 @@ fn wake(waker: Waker) {
 
 impl Fence {
     pub(crate) fn new(server: Option<u64>, spin: Spin) -> Self {
+        Self::at(None, server, spin)
+    }
+
+    pub(crate) fn at(place: Option<Place>, server: Option<u64>, spin: Spin) -> Self {
         Self(Arc::new(Shared {
             stage: Apart::new(AtomicU8::new(OPEN)),
             state: Mutex::default(),
             resolved: Condvar::default(),
             server,
+            place,
             origin: Origin::here(),
             spin,
         }))
@@ -150,6 +164,10 @@ impl Fence {
         let fence = Self::on_host();
         fence.resolve(outcome);
         fence
+    }
+
+    pub(crate) fn place(&self) -> Option<Place> {
+        self.0.place
     }
 
     pub(crate) fn is_resolved(&self) -> bool {

@@ -141,6 +141,7 @@ impl Pool {
         };
         let mut state = self.state.lock();
         state.stats.reserved += segment.bytes;
+        crate::report::pool_grew(segment.bytes, state.stats.reserved);
         state.blocks.add_segment(segment.address.0, segment.bytes as u64);
         segments.push(segment);
         let taken = state.blocks.take(len as u64, stream);

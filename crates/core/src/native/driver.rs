@@ -4,8 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::ComputeBackend;
+use crate::error::Site;
 use crate::helpers::Crew;
 use crate::process::{Origin, Visit};
+use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Fence, Result};
 
 /// A back end whose panics become errors, and whose loss is noticed whoever made the call.
@@ -15,6 +17,8 @@ pub(crate) struct Driver {
     pub(crate) origin: Origin,
     /// Fails when the device is lost.
     pub(crate) lost: Fence,
+    /// In debug mode, the one operation that is on the device.
+    pub(crate) suspect: Mutex<Option<(String, Site)>>,
     /// Set if we cannot tell that the device has stopped. Leaking is then the only safe course.
     leaks: AtomicBool,
 }
@@ -25,6 +29,7 @@ impl Driver {
             backend: Some(backend),
             origin: Origin::here(),
             lost: Fence::on_host(),
+            suspect: Mutex::default(),
             leaks: AtomicBool::new(false),
         }
     }
@@ -54,7 +59,13 @@ impl Driver {
     /// Gives the device up, and returns the first reason for which that was done.
     #[cold]
     pub(crate) fn lose(&self, cause: Error) -> Error {
-        let error = cause.into_device_lost();
+        let mut error = cause.into_device_lost();
+        // A fork may have copied the lock while it was held.
+        if self.origin.is_here()
+            && let Some((operation, site)) = self.suspect.lock().clone()
+        {
+            error = error.blamed_on(operation.into(), &site);
+        }
         self.lost.resolve(Err(error.clone()));
         self.lost.is_complete().err().unwrap_or(error)
     }

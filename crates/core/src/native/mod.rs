@@ -8,10 +8,12 @@ mod driver;
 mod graph;
 mod memory;
 mod module;
+mod stamp;
 mod stream;
 
 pub(crate) use driver::Driver;
 pub(crate) use graph::NativeGraph;
 pub(crate) use memory::{DeviceMemory, PinnedMemory, PinnedRange};
 pub(crate) use module::NativeModule;
+pub(crate) use stamp::{Stamp, Stamps};
 pub(crate) use stream::{Chain, Event, NativeStream};

@@ -64,8 +64,10 @@ impl Batcher {
         if len == 0 {
             return Ok(0);
         }
-        if self.launch(&run[..len], flight).is_err() {
+        if let Err(error) = self.launch(&run[..len], flight) {
             flight.stream().driver().lost.is_complete()?;
+            counters.refused_batches.fetch_add(1, Relaxed);
+            crate::report::chain_refused(len, &error);
             self.penalty = PENALTY;
             return Ok(0);
         }

@@ -1,6 +1,8 @@
 //! What travels from a submitter to the server.
 
-use super::{Chunk, Download, Upload};
+use std::sync::Arc;
+
+use super::{Chunk, Download, Moment, Role, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
 use crate::helpers::Foreign;
@@ -45,6 +47,8 @@ pub(crate) enum Op {
     Follow(Fence),
     /// Clears the stream's failure, and reports it through the fence.
     Recover(Fence),
+    /// Reads the device's clock.
+    Mark(Arc<Moment>, Role),
 }
 
 impl Op {
@@ -54,6 +58,14 @@ impl Op {
             Self::Launch { kernel, config, args } => Some(Launch::new(*kernel, *config, args)),
             _ => None,
         }
+    }
+
+    /// Whether it is work for the device, and not only a matter of order.
+    pub(super) fn uses_device(&self) -> bool {
+        !matches!(
+            self,
+            Self::Task(_) | Self::Wait(_) | Self::Follow(_) | Self::Recover(_) | Self::Mark(..)
+        )
     }
 
     /// The device memory that it touches. Lazy, since a healthy device never looks.
@@ -70,7 +82,8 @@ impl Op {
             | Self::Task(_)
             | Self::Wait(_)
             | Self::Follow(_)
-            | Self::Recover(_) => (None, None, None),
+            | Self::Recover(_)
+            | Self::Mark(..) => (None, None, None),
         };
         let replayed = if let Self::Replay(replay) = self { replay.accesses() } else { &[] };
         (args.into_iter().flat_map(args::accesses))

@@ -3,6 +3,8 @@
 //! Issued work is divided into legs, each ending in an event. A leg holds whatever must outlive its
 //! work, and the fences that wait for it. Legs retire in order.
 
+mod stamps;
+
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -17,6 +19,7 @@ use crate::helpers::Crew;
 use crate::memory::{CHUNK, Timeline};
 use crate::native::{Event, NativeStream};
 use crate::{Error, Fence, Result};
+use stamps::Stamping;
 
 /// A driver's call blocks at about 1,000 queued operations. That is for each hardware channel, and
 /// streams share eight of those, so a stream stays at 128 calls, or 512 launches in chains.
@@ -65,13 +68,14 @@ pub(super) struct Flight {
     landing_bytes: usize,
     streak: u32,
     spare: Vec<Arc<Event>>,
+    stamping: Stamping,
     stream: NativeStream,
 }
 
 impl Flight {
     pub(super) fn new(lane: Arc<Lane>, stream: NativeStream) -> Self {
-        let (legs, open, spare) = Default::default();
-        Self { lane, legs, open, load: 0, landing_bytes: 0, streak: 0, spare, stream }
+        let (legs, open, spare, stamping) = Default::default();
+        Self { lane, legs, open, load: 0, landing_bytes: 0, streak: 0, spare, stamping, stream }
     }
 
     /// A launch's share of the driver's queue, which its arguments fill too.
@@ -107,6 +111,9 @@ impl Flight {
         load: usize,
         call: impl FnOnce(&NativeStream) -> Result<()>,
     ) -> Result<()> {
+        if self.has_timers_to_start() || self.is_tracing() {
+            self.stamp_start();
+        }
         self.open.load += load.max(CALL_LOAD);
         self.load += load.max(CALL_LOAD);
         call(&self.stream)
@@ -135,7 +142,9 @@ impl Flight {
         // The earlier work, and its memory, must not be hostage to this wait.
         self.checkpoint()?;
         self.open.causes.push(cause.clone());
-        self.enqueue(1, |stream| stream.wait(event))
+        self.open.load += CALL_LOAD;
+        self.load += CALL_LOAD;
+        self.stream.wait(event)
     }
 
     /// Resolves `fence` when command `number`, which has been issued, is done.
@@ -240,6 +249,7 @@ impl Flight {
     }
 
     fn complete(&mut self, leg: Leg) {
+        self.read_stamps(leg.last);
         self.load -= leg.load;
         self.landing_bytes -= leg.landing_bytes;
         // Room and memory come back first, for whoever the fences wake.

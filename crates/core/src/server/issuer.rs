@@ -2,6 +2,8 @@
 //!
 //! It never blocks. When a command cannot go yet, that one stream is held, and the thread is free.
 
+mod observe;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
@@ -15,11 +17,13 @@ use super::command::{Command, Op};
 use super::flight::Flight;
 use super::mail::{Mail, Message};
 use super::perform::{Outcome, Performer};
+use super::turns::Turn;
 use crate::backend::Launch;
 use crate::fence::{Listening, Stage};
 use crate::helpers::Crew;
 use crate::native::{Chain, NativeStream};
 use crate::{Error, Fence, Result, WaitPolicy};
+use observe::News;
 
 pub(super) struct Issuer {
     pub(super) lane: Arc<Lane>,
@@ -31,6 +35,9 @@ pub(super) struct Issuer {
     fences: VecDeque<(u64, Fence)>,
     /// The first cause, until a `recover`. While it is set, work is skipped.
     failure: Option<Error>,
+    news: News,
+    /// Its place in line for the device, in debug mode.
+    turn: Option<Turn>,
     /// What the first command in the backlog waits for.
     held_by: Option<(Fence, Stage)>,
     /// What will wake the issuer if it is parked.
@@ -49,6 +56,8 @@ impl Issuer {
             backlog: VecDeque::new(),
             fences: VecDeque::new(),
             failure: None,
+            news: News::Healthy,
+            turn: None,
             held_by: None,
             listening: Vec::new(),
             offered_at: 0,
@@ -71,6 +80,9 @@ impl Issuer {
             if self.backlog.is_empty() {
                 self.receive();
             }
+            if self.is_at_timed_fence() {
+                self.issue()?;
+            }
             self.place_fences()?;
             self.flight.keep_track()?;
             // Waking a submitter for each free place would cost more than the launches.
@@ -81,7 +93,9 @@ impl Issuer {
                 self.lane.offer_room();
             }
         }
-        Ok(self.flight.retire()? || moved)
+        moved |= self.flight.retire()?;
+        self.pass_turn()?;
+        Ok(moved)
     }
 
     fn receive(&mut self) -> bool {
@@ -102,6 +116,7 @@ impl Issuer {
     fn place_fences(&mut self) -> Result<bool> {
         let mut any = false;
         while let Some((number, fence)) = self.next_fence(self.flight.issued()) {
+            self.observe_fence(&fence);
             self.flight.attach(number, fence, self.failure.clone())?;
             any = true;
         }
@@ -117,7 +132,7 @@ impl Issuer {
     /// Issues the next command, or a batch of them.
     fn issue(&mut self) -> Result<bool> {
         self.held_by = None;
-        if self.backlog.is_empty() || self.flight.is_full() {
+        if self.backlog.is_empty() || self.flight.is_full() || !self.observe()? {
             return Ok(false);
         }
         let marks = &self.lane.server.pool.marks;
@@ -151,6 +166,9 @@ impl Issuer {
         if !self.lane.server.config.batching || self.failure.is_some() || self.backlog.len() < 2 {
             return Ok(0);
         }
+        if self.flight.is_tracing() {
+            return Ok(0);
+        }
         // A fence never waits for work after it, so it ends the batch.
         let mut most = LONGEST;
         if let Some((number, fence)) = self.next_fence(self.flight.issued() + LONGEST as u64) {
@@ -168,6 +186,7 @@ impl Issuer {
 
     /// Takes commands that have been issued or skipped off the backlog.
     fn finish(&mut self, count: usize) {
+        self.observe_end();
         let mut numbered = 0;
         for Command { op, .. } in self.backlog.range(..count) {
             self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
@@ -204,6 +223,7 @@ impl Issuer {
 
     /// Destroys the stream, whose work is done.
     pub(super) fn end(self: Box<Self>) {
+        self.report_untold_failure();
         Crew::Server.spawn(move || {
             let lane = Arc::clone(&self.lane);
             drop(self);

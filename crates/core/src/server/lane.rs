@@ -27,12 +27,14 @@ use crate::native::{Chain, NativeStream};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
 use crate::sync::{Mutex, MutexGuard, unique_id};
+use crate::trace::Track;
 use crate::{Error, ErrorKind, Fence, Result, StreamOptions};
 
 pub(crate) struct Lane {
     pub(crate) id: u64,
     pub(crate) server: Arc<Server>,
     pub(crate) options: StreamOptions,
+    pub(crate) track: Arc<Track>,
     pub(crate) staged: Arc<Budget>,
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
     wants_room: AtomicBool,
@@ -123,8 +125,10 @@ impl Lane {
             followed: Default::default(),
             room: None,
         };
+        let id = unique_id();
         Arc::new(Self {
-            id: unique_id(),
+            id,
+            track: Track::new(id, &options.label),
             server: Arc::clone(server),
             options,
             staged: Budget::new(server.config.queue_bytes),
@@ -175,6 +179,16 @@ impl Lane {
     /// Commands that are submitted and not yet issued.
     pub(crate) fn queued(&self) -> usize {
         (self.inbox.lock().submitted - self.issued.load(Relaxed)) as usize
+    }
+
+    /// Commands that are issued and not yet seen to be done.
+    pub(crate) fn in_flight(&self) -> usize {
+        let completed = self.completed();
+        (self.issued.load(Relaxed) - completed) as usize
+    }
+
+    pub(crate) fn submitted(&self) -> u64 {
+        self.inbox.lock().submitted
     }
 
     /// Whether all that was submitted is done.

@@ -15,10 +15,12 @@ mod issuer;
 mod lane;
 mod mail;
 mod modules;
+mod moment;
 mod perform;
 mod replay;
 mod slot;
 mod transfer;
+mod turns;
 mod watch;
 mod workers;
 
@@ -30,6 +32,7 @@ use std::time::Duration;
 pub(crate) use command::Op;
 pub(crate) use lane::{Lane, no_handles};
 pub(crate) use modules::Loaded;
+pub(crate) use moment::{Moment, Role};
 pub(crate) use replay::{Instance, Plan, Replay, Shape, Step};
 pub(crate) use slot::Slot;
 pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
@@ -38,13 +41,15 @@ use crate::backend::ComputeBackend;
 use crate::cache::Cache;
 use crate::helpers::Crew;
 use crate::memory::{Pool, Staging};
-use crate::native::{Driver, NativeStream};
+use crate::native::{Driver, NativeStream, Stamps};
 use crate::spin::Spin;
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{Acquire, Release};
 use crate::sync::{Mutex, unique_id};
-use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, process};
+use crate::trace::Journal;
+use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, process, report};
 use modules::Modules;
+use turns::Turns;
 use watch::Watch;
 use workers::Workers;
 
@@ -60,6 +65,9 @@ pub(crate) struct Server {
     pub(crate) modules: Modules,
     pub(crate) cache: Cache,
     pub(crate) counters: Counters,
+    pub(crate) journal: Journal,
+    stamps: Arc<Stamps>,
+    turns: Turns,
     /// Resolves when the server has closed and the device is done with every stream.
     drained: Fence,
     waiter_spin: Spin,
@@ -85,6 +93,7 @@ pub(crate) struct Counters {
     pub(crate) lone_launches: AtomicU64,
     pub(crate) batched_launches: AtomicU64,
     pub(crate) batches: AtomicU64,
+    pub(crate) refused_batches: AtomicU64,
 }
 
 impl Server {
@@ -94,7 +103,8 @@ impl Server {
         let (mut info, has_chains) = driver.call(|b| Ok((b.info(), b.chains().is_some())))?;
         info.capabilities.batching = has_chains;
         info.capabilities.graphs = driver.call(|backend| Ok(backend.graphs().is_some()))?;
-        config.batching &= has_chains;
+        info.capabilities.timing = driver.call(|b| Ok(b.timing().is_some()))?;
+        config.batching &= has_chains && !config.debug;
         process::watch_exit(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
         let server = Arc::new(Self {
@@ -104,6 +114,9 @@ impl Server {
             modules: Modules::default(),
             cache: Cache::new(&config.cache),
             counters: Counters::default(),
+            journal: Journal::new(),
+            stamps: Stamps::new(&driver),
+            turns: Turns::default(),
             drained: Fence::on_host(),
             waiter_spin: Spin::for_waiter(config.wait_policy),
             workers: Workers::start(&driver, &config)?,
@@ -117,9 +130,11 @@ impl Server {
         let weak = Arc::downgrade(&server);
         server.driver.lost.then(Crew::Server, move |outcome| {
             if let (Some(server), Err(error)) = (weak.upgrade(), outcome) {
+                report::device_lost(&server.info, &error);
                 server.abort(&error);
             }
         });
+        report::device_opened(&server.info, server.config.debug);
         Ok(server)
     }
 
@@ -178,12 +193,21 @@ impl Server {
         });
     }
 
+    /// The commands that are queued, and those in flight. A forked child has none.
+    pub(crate) fn depth(&self) -> (usize, usize) {
+        let lanes = if self.driver.origin.is_here() { self.lanes() } else { Vec::new() };
+        lanes.iter().fold((0, 0), |sum, lane| (sum.0 + lane.queued(), sum.1 + lane.in_flight()))
+    }
+
     fn lanes(&self) -> Vec<Arc<Lane>> {
         self.registry.lock().lanes.values().cloned().collect()
     }
 
     fn refuse(&self, reason: &Error) -> Vec<Arc<Lane>> {
         self.amend(|registry| {
+            if registry.refusal.is_none() && self.driver.lost.is_complete().is_ok() {
+                report::device_shut_down(&self.info);
+            }
             registry.refusal.get_or_insert_with(|| reason.clone());
             self.closed.store(true, Release);
         });

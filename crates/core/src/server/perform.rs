@@ -64,7 +64,11 @@ impl Performer<'_> {
             }
             Op::Wait(fence) => return self.wait(fence, Some(site)),
             Op::Follow(fence) => return self.wait(fence, None),
-            Op::Recover(fence) => self.flight.attach_next(fence.clone(), self.failure.take()),
+            Op::Recover(fence) => {
+                self.failure.as_ref().inspect(|failure| self.flight.note_recovery(failure));
+                self.flight.attach_next(fence.clone(), self.failure.take());
+            }
+            Op::Mark(moment, role) => self.flight.mark(moment, role, self.failure.as_ref()),
         }
         Ok(Outcome::Done)
     }

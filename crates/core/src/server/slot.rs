@@ -1,18 +1,19 @@
 //! Submitting: room first, and then a number, a place and the dependencies in one step.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::command::Command;
 use super::issuer::Issuer;
 use super::lane::Inbox;
 use super::mail::{Mail, Message};
-use super::{Lane, Op};
+use super::{Lane, Moment, Op, Role};
 use crate::backend::RawKernel;
 use crate::buffer::Access;
 use crate::error::Site;
-use crate::fence::WeakFence;
+use crate::fence::{Place, WeakFence};
 use crate::memory::{Point, Points, Uses};
 use crate::sync::MutexGuard;
+use crate::trace::Event;
 use crate::{Args, Error, ErrorKind, Fence, LaunchConfig, Result};
 
 /// Room for one command. The lane is locked until it is dropped.
@@ -117,7 +118,8 @@ impl Lane {
 
     fn register_fence(&self, inbox: &mut Inbox) -> Fence {
         inbox.forget_resolved_fences();
-        let fence = self.new_fence();
+        let place = Place { lane: self.id, number: inbox.submitted };
+        let fence = Fence::at(Some(place), Some(self.server.id), self.server.waiter_spin);
         inbox.fences.push_back(fence.downgrade());
         inbox.fenced = None;
         fence
@@ -175,6 +177,10 @@ impl Slot<'_> {
     #[inline(always)]
     fn take_place(&mut self, accesses: &mut [Access<'_>], site: &Site) -> &mut Mail {
         self.inbox.submitted += 1;
+        let lane = self.errands.lane;
+        if lane.server.journal.is_on() {
+            lane.server.journal.note_submission(&lane.track, self.inbox.submitted, site);
+        }
         self.order(accesses, self.inbox.submitted, site);
         if let Some(issuer) = self.inbox.nudge() {
             self.errands.woken = Some(issuer);
@@ -193,6 +199,16 @@ impl Slot<'_> {
         fence
     }
 
+    pub(crate) fn mark(mut self, role: Role, site: Site) -> Arc<Moment> {
+        let lane = self.errands.lane;
+        let fence = lane.register_fence(&mut self.inbox);
+        let place = Place { lane: lane.id, number: self.inbox.submitted + 1 };
+        let moment =
+            Arc::new(Moment { server: lane.server.id, place, fence, reading: OnceLock::new() });
+        self.submit(Op::Mark(Arc::clone(&moment), role), site, &mut []);
+        moment
+    }
+
     #[cold]
     fn follow(&mut self, point: &Point<Lane>, site: &Site) {
         let (id, followed) = (point.timeline.id, &mut self.inbox.followed);
@@ -203,6 +219,12 @@ impl Slot<'_> {
         let replaced = known.unwrap_or(followed.len() - 1);
         followed[..=replaced].rotate_right(1);
         followed[0] = (id, point.number);
+        let lane = self.errands.lane;
+        if lane.server.journal.is_on() {
+            let to = Place { lane: lane.id, number: self.inbox.submitted };
+            let from = Place { lane: id, number: point.number };
+            lane.server.journal.note(Event::Waited { from, to });
+        }
         let fence = self.errands.lane.new_fence();
         let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
         self.errands.lane.post(&mut self.inbox).add(Message::Command(command));

@@ -1,6 +1,7 @@
 //! Streams: how work is submitted.
 
 mod room;
+mod timing;
 mod transfer;
 
 use std::fmt;

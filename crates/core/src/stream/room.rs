@@ -3,12 +3,14 @@
 use super::Stream;
 use crate::Result;
 
-/// What a stream's queue holds, in the units of its two bounds.
+/// A stream's unfinished work. The queue's two bounds are on `commands` and `staged_bytes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Backlog {
     /// Commands that are submitted and not yet issued.
     pub commands: usize,
+    /// Commands that are issued and not yet seen to be done.
+    pub in_flight: usize,
     /// Bytes set aside for uploads that have not finished.
     pub staged_bytes: usize,
 }
@@ -60,6 +62,10 @@ impl Stream {
         if !lane.server.driver.origin.is_here() {
             return Backlog::default();
         }
-        Backlog { commands: lane.queued(), staged_bytes: lane.staged.used() }
+        Backlog {
+            commands: lane.queued(),
+            in_flight: lane.in_flight(),
+            staged_bytes: lane.staged.used(),
+        }
     }
 }

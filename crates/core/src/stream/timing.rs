@@ -1,0 +1,58 @@
+//! Submitting the points that time is measured between.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Stream;
+use crate::error::Operation;
+use crate::helpers::Crew;
+use crate::server::{Moment, Role};
+use crate::timing::between;
+use crate::{Error, ErrorKind, Fence, Pending, Result, TimedFence};
+
+/// The longest that timed work is held back. Its submitter may be waiting for it, in a way that the
+/// server cannot see.
+const LONGEST_GATHERING: Duration = Duration::from_millis(100);
+
+impl Stream {
+    /// A fence behind the work submitted so far, which notes when that work ended. Unlike a plain
+    /// fence, it takes a command's room. It is [`ErrorKind::Unsupported`] without
+    /// [`Capabilities::timing`](crate::Capabilities::timing).
+    #[track_caller]
+    pub fn timed_fence(&self) -> Result<TimedFence> {
+        self.mark(&"timed_fence", Role::End).map(TimedFence)
+    }
+
+    /// Calls `work` now, on this thread, and gives the device time of what it submitted to the
+    /// stream, or that work's failure.
+    ///
+    /// The stream is held until `work` returns, so the time leaves out pauses between submissions.
+    /// The hold ends early at a fence or a download, at a full queue, and after 100 ms.
+    #[track_caller]
+    pub fn time(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Pending<Duration>> {
+        let (signal, gathered) = Fence::manual();
+        let start = self.start_timer(Some(gathered.clone()))?;
+        Crew::Background.spawn(move || gathered.resolve(gathered.wait_timeout(LONGEST_GATHERING)));
+        work(self)?;
+        let end = self.timed_fence()?;
+        signal.complete();
+        Ok(between(start, end.0))
+    }
+
+    #[track_caller]
+    pub(crate) fn start_timer(&self, gathered: Option<Fence>) -> Result<Arc<Moment>> {
+        self.mark(&"timer", Role::Start { gathered })
+    }
+
+    #[track_caller]
+    fn mark(&self, name: Operation, role: Role) -> Result<Arc<Moment>> {
+        self.operation(name, |site| {
+            let info = self.device().info();
+            if !info.capabilities.timing {
+                let message = format!("{info} has no clock to time work with");
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            Ok(self.lane().admit(self.blocks)?.mark(role, site.clone()))
+        })
+    }
+}
