@@ -113,7 +113,6 @@ entry_points! {
             node: *mut hipGraphNode_t, graph: hipGraph_t, after: *const hipGraphNode_t,
             count: usize, fill: *const hipMemsetParams,
         );
-        fn hipGraphUpload(executable: hipGraphExec_t, stream: hipStream_t);
         fn hipGraphLaunch(executable: hipGraphExec_t, stream: hipStream_t);
         fn hipGraphExecDestroy(executable: hipGraphExec_t);
         fn hipGraphDestroy(graph: hipGraph_t);

@@ -157,11 +157,9 @@ unsafe impl Graphs for Context {
         }
     }
 
-    unsafe fn upload_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {
-        // SAFETY: the caller's handles are live.
-        self.with(|api| unsafe {
-            api.hipGraphUpload((*graph.as_ptr::<Graph>()).executable, stream.as_ptr())
-        })
+    unsafe fn upload_graph(&self, _: RawStream, _: RawGraph) -> Result<()> {
+        // HIP does the set-up when it instantiates a graph, and some versions refuse `hipGraphUpload`.
+        Ok(())
     }
 
     unsafe fn launch_graph(&self, stream: RawStream, graph: RawGraph) -> Result<()> {

@@ -218,11 +218,6 @@ unsafe extern "C" fn hipGraphExecKernelNodeSetParams(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn hipGraphUpload(executable: usize, stream: usize) -> hipError_t {
-    call(|_| EXECUTABLES.get(executable).and(STREAMS.get(stream)).map(drop))
-}
-
-#[unsafe(no_mangle)]
 extern "C" fn hipGraphLaunch(executable: usize, stream: usize) -> hipError_t {
     call(|backend| {
         let (executable, stream) = (EXECUTABLES.get(executable)?, STREAMS.get(stream)?);
