@@ -4,6 +4,7 @@ mod cache;
 mod driver;
 mod scenarios;
 mod server;
+mod tracing;
 mod workload;
 
 use anyhow::{Context, Result, ensure};
@@ -33,7 +34,8 @@ fn main() -> Result<()> {
     };
     let scenarios: Vec<_> =
         scenarios::ALL.iter().filter(|scenario| wanted(scenario.name)).collect();
-    let any = !scenarios.is_empty() || wanted(cache::NAME);
+    let traces = tracing::NAMES.into_iter().any(wanted);
+    let any = traces || !scenarios.is_empty() || wanted(cache::NAME);
     ensure!(any, "no scenario's name contains any of {:?}", options.filters);
 
     let device = streamfence::open(&options.device)?;
@@ -56,6 +58,9 @@ fn main() -> Result<()> {
         let cells: Vec<_> = figures.iter().map(|figure| show(scenario.goal, figure)).collect();
         let verdict = judge(scenario.goal, figures[0].median, figures.get(2).map(|f| f.median));
         println!("| {} | {} | {verdict} |", scenario.name, cells.join(" | "));
+    }
+    if traces {
+        tracing::run(&info.spec(), options.quick, wanted)?;
     }
     if wanted(cache::NAME) {
         cache::run(&info.spec(), options.quick)?;

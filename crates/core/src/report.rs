@@ -14,9 +14,9 @@ const TARGET: &str = "streamfence";
 
 /// Has a helper emit an event with these fields, unless no subscriber wants its level.
 macro_rules! later {
-    ($level:expr, $message:literal, $($field:ident = $value:expr),*) => {
+    ($level:expr, $message:literal, $($field:ident $(= $value:expr)?),*) => {
         if $level <= LevelFilter::current() {
-            $(let $field = $value;)*
+            $($(let $field = $value;)?)*
             Crew::Background.spawn(move || tracing::event!(target: TARGET, $level, $(%$field,)* $message));
         }
     };
@@ -56,9 +56,9 @@ pub(crate) fn failure_unseen(lane: &Lane, error: &Error) {
 }
 
 pub(crate) fn chain_refused(launches: usize, error: &Error) {
-    later!(Level::WARN, "chain refused", launches = launches, error = error.clone());
+    later!(Level::WARN, "chain refused", launches, error = error.clone());
 }
 
 pub(crate) fn pool_grew(bytes: usize, reserved: usize) {
-    later!(Level::DEBUG, "pool grew", bytes = bytes, reserved = reserved);
+    later!(Level::DEBUG, "pool grew", bytes, reserved);
 }

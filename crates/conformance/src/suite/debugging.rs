@@ -9,6 +9,7 @@ scenarios![
     results_are_the_same_and_nothing_is_batched,
     a_held_stream_keeps_no_other_from_the_device,
     a_fault_names_its_kernel_line_and_caller.alone(),
+    a_fault_in_a_graph_names_the_recorded_step.alone(),
     a_loss_between_operations_blames_none,
     the_environment_switches_it_on.slow(),
 ];
@@ -87,6 +88,18 @@ fn fault_among_other_work(cx: &Context, config: Config, is_named: bool) -> Outco
             assert!(backtrace.contains("fault_among_other_work"), "{backtrace}");
         }
     }
+    Ok(())
+}
+
+fn a_fault_in_a_graph_names_the_recorded_step(cx: &Context) -> Outcome {
+    let rig = cx.open_with(debug())?;
+    let ([stream], recording) = (rig.streams(), rig.device.record()?);
+    let (mut buffer, branch) = (stream.zeros(LEN)?, recording.stream());
+    rig.step(&branch, &mut buffer, 0)?;
+    let place = place_of(rig.fault(&branch));
+    rig.step(&branch, &mut buffer, 1)?;
+    let outcome = recording.finish()?.launch(&stream)?.wait_sync();
+    assert_names(&assert_fails(outcome, ErrorKind::DeviceLost), "launch of `fault`", place);
     Ok(())
 }
 

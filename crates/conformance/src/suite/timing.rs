@@ -13,6 +13,7 @@ scenarios![
     pauses_between_submissions_are_left_out.slow(),
     timed_work_can_be_waited_for_while_it_is_submitted,
     time_is_measured_across_streams.slow(),
+    a_first_replay_is_timed_without_the_building_of_its_graph.slow(),
     a_timer_with_no_work_resolves,
     a_failed_stream_gives_its_failure_and_no_time,
     a_refused_stamp_fails_only_the_measurement,
@@ -108,6 +109,20 @@ fn time_is_measured_across_streams(cx: &Context) -> Outcome {
         })?;
     }
     Ok(())
+}
+
+fn a_first_replay_is_timed_without_the_building_of_its_graph(cx: &Context) -> Outcome {
+    let rig = open_timed(cx, Config::default())?;
+    let [stream] = rig.streams();
+    assert_agrees(|| {
+        let (clocked, recording) = (Clocked::load(cx, &rig)?, rig.device.record()?);
+        let branch = recording.stream();
+        assert_fails(Timer::start(&branch), ErrorKind::InvalidArgument);
+        let (first, last) = (clocked.launch(&branch, KERNEL)?, clocked.launch(&branch, MS)?);
+        let graph = recording.finish()?;
+        let time = stream.time(|stream| graph.launch(stream).map(drop))?;
+        Ok((time.wait_sync()?, first.until(&last, &stream)?))
+    })
 }
 
 fn a_timer_with_no_work_resolves(cx: &Context) -> Outcome {

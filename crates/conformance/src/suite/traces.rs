@@ -33,6 +33,9 @@ fn each_operation_shows_on_its_thread_and_its_stream(cx: &Context) -> Outcome {
     let rig = open_timed(cx, Config::default())?;
     let stream = labelled(&rig, "compute")?;
     let mut buffer = stream.zeros(LEN)?;
+    let recording = rig.device.record()?;
+    (200..210).try_for_each(|key| rig.step(&recording.stream(), &mut buffer, key))?;
+    let graph = recording.finish()?;
     stream.synchronize()?;
     let (tracer, gate) = (rig.device.trace()?, Gate::on_host(&stream)?);
     let feed = || {
@@ -44,18 +47,19 @@ fn each_operation_shows_on_its_thread_and_its_stream(cx: &Context) -> Outcome {
     thread::sleep(MOMENT);
     gate.open();
     stream.host_task(|| Ok(()))?;
-    assert_holds(&stream, &buffer, &stepped(&[1; LEN], 0..200));
+    graph.launch(&stream).map(drop)?;
+    assert_holds(&stream, &buffer, &stepped(&[1; LEN], 0..210));
 
     let timeline = Timeline::of(&tracer.finish())?;
     let (fed, ran) =
         ([&["write"][..], &["step_a"; 200]].concat(), timeline.on("compute", "device"));
     assert_eq!(names(&timeline.on("feeder", "submit")), fed);
-    assert_eq!(names(&ran), [&fed[..], &["download"]].concat());
+    assert_eq!(names(&ran), [&fed[..], &["Graph::launch", "download"]].concat());
     assert_eq!(names(&timeline.on("compute", "server")), ["wait_async", "host_task"]);
     assert!(ran[1].args["queued_us"].as_f64() >= Some(MOMENT.as_secs_f64() * 1e6), "{:?}", ran[1]);
     assert!(ran[1].args["line"].as_str().is_some_and(|line| line.contains(file!())));
     let arrows = timeline.arrows("submit");
-    assert_eq!(arrows.len(), 204);
+    assert_eq!(arrows.len(), 205);
     assert!(arrows.iter().all(|(from, to)| from.args["number"] == to.args["number"]));
     Ok(())
 }
@@ -213,7 +217,8 @@ fn tracing_can_be_switched_while_work_runs(cx: &Context) -> Outcome {
                 assert_fails(rig.device.trace(), ErrorKind::InvalidArgument);
                 thread::sleep(MS);
                 Timeline::of(&tracer.finish())?;
-                Outcome::Ok(drop(rig.device.trace()?))
+                drop(rig.device.trace()?);
+                Outcome::Ok(())
             });
             stops.store(true, Relaxed);
             switched

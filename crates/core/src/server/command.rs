@@ -60,6 +60,15 @@ impl Op {
         }
     }
 
+    /// The kernels that it launches.
+    pub(super) fn kernels(&self) -> impl Iterator<Item = RawKernel> {
+        let replayed = if let Self::Replay(replay) = self { Some(replay.kernels()) } else { None };
+        self.as_launch()
+            .map(|launch| launch.kernel)
+            .into_iter()
+            .chain(replayed.into_iter().flatten())
+    }
+
     /// Whether it is work for the device, and not only a matter of order.
     pub(super) fn uses_device(&self) -> bool {
         !matches!(

@@ -141,6 +141,18 @@ impl Replay {
         if self.runs { &self.plan.shape.accesses } else { &[] }
     }
 
+    /// The kernel, if any, and the call of the step that goes next when they go one by one.
+    pub(super) fn next_step(&self) -> Option<(Option<RawKernel>, &Site)> {
+        let step = self.plan.steps.get(self.cursor.unwrap_or(0)).filter(|_| self.runs)?;
+        let kernel = if let Kind::Launch(kernel, ..) = step.kind { Some(kernel) } else { None };
+        Some((kernel, &step.site))
+    }
+
+    /// Its kernels. Their modules stay loaded for as long as it exists.
+    pub(super) fn kernels(&self) -> impl Iterator<Item = RawKernel> {
+        self.instance.kernels.iter().filter(|_| self.runs).map(Kernel::raw)
+    }
+
     /// Gives nothing if the steps have to go one by one. That also finds the one to blame.
     fn go_natively(&mut self, flight: &mut Flight) -> Option<Outcome> {
         if let Some(building) = self.building.as_ref().filter(|fence| !fence.is_resolved()) {

@@ -55,11 +55,15 @@ impl Issuer {
     }
 
     /// What a timer's start waits for, while its work is being submitted and nobody needs that.
-    fn gathering(&self) -> Option<Fence> {
+    fn gathering(&mut self) -> Option<Fence> {
         let Op::Mark(_, Role::Start { gathered }) = &self.backlog[0].op else { return None };
+        let gathered = gathered.clone().filter(|gathered| !gathered.is_resolved())?;
+        if let Some(wanted) = self.next_fence(u64::MAX) {
+            self.fences.push_front(wanted);
+            return None;
+        }
         let most = HORIZON.min(self.lane.server.config.queue_commands);
-        let can_wait = self.fences.is_empty() && self.backlog.len() < most;
-        gathered.clone().filter(|gathered| can_wait && !gathered.is_resolved())
+        (self.backlog.len() < most).then_some(gathered)
     }
 
     /// Gets the set-up of the timed kernels done before the clock starts.
@@ -67,10 +71,10 @@ impl Issuer {
         let mut prepared = SmallVec::<[RawKernel; 16]>::new();
         let timed = (self.backlog.iter().take(HORIZON).map(|command| &command.op))
             .take_while(|op| !matches!(op, Op::Mark(_, Role::End)));
-        for launch in timed.filter_map(Op::as_launch) {
-            if !prepared.contains(&launch.kernel) {
-                prepared.push(launch.kernel);
-                self.lane.server.stamps.prepare_kernel(launch.kernel);
+        for kernel in timed.flat_map(Op::kernels) {
+            if !prepared.contains(&kernel) {
+                prepared.push(kernel);
+                self.lane.server.stamps.prepare_kernel(kernel);
             }
         }
     }
@@ -128,8 +132,10 @@ impl Issuer {
         if let Some(ahead) = turn.obstacle() {
             return self.hold_for(ahead);
         }
-        let operation = match op.as_launch() {
-            Some(launch) => format!("launch of `{}`", server.modules.name_of(launch.kernel)),
+        let step = if let Op::Replay(replay) = op { replay.next_step() } else { None };
+        let (kernel, site) = step.unwrap_or((op.as_launch().map(|launch| launch.kernel), site));
+        let operation = match kernel {
+            Some(kernel) => format!("launch of `{}`", server.modules.name_of(kernel)),
             None => site.operation().into(),
         };
         turn.begin(&server.driver, operation, site);
