@@ -98,7 +98,7 @@ pub(crate) enum Began {
     /// The stream was empty.
     AtOnce,
     Later,
-    /// It is the end of the command before, which may have come first after all.
+    /// It is the end of the command before, which may have come a moment before the issue.
     WithLastEnd,
 }
 

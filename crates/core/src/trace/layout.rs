@@ -94,8 +94,8 @@ fn sort(log: &Log) -> (Lanes<'_>, Lanes<'_>) {
                 lane(&mut streams, "stream", &call.stream).submitted.insert(call.number, call);
             }
             Event::Performed(command) => {
-                let time = match command.span.map(|span| clock.place(&span)) {
-                    Some((start, end)) => (start.max(command.issued), end),
+                let time = match &command.span {
+                    Some(span) => clock.place(span),
                     None => (command.reached, command.issued),
                 };
                 let stream = lane(&mut streams, "stream", &command.stream);
@@ -111,8 +111,9 @@ fn sort(log: &Log) -> (Lanes<'_>, Lanes<'_>) {
     for stream in streams.values_mut() {
         // A track's slices must not overlap, and an arrow needs one that has a length.
         let mut free = 0;
-        for (_, (start, end)) in stream.performed.values_mut() {
-            *start = free.max(*start);
+        for (number, (_, (start, end))) in &mut stream.performed {
+            let submitted = stream.submitted.get(number).map_or(0, |call| call.at);
+            *start = free.max(submitted).max(*start);
             *end = (*start + 1).max(*end);
             free = *end;
         }

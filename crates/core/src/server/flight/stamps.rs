@@ -106,9 +106,11 @@ impl Flight {
     /// The last command's end, if the next will begin right there. That halves a busy stream's
     /// stamps, each of which keeps the device from its work for a moment.
     fn running_end(&self) -> Option<Arc<Stamp>> {
-        let waits = !self.legs.back()?.causes.is_empty() || !self.open.causes.is_empty();
-        let last = self.stamping.unread.back()?;
-        (last.command.number == self.issued() && !waits).then(|| Arc::clone(&last.end))
+        let (leg, last) = (self.legs.back()?, self.stamping.unread.back()?);
+        let waits = !leg.causes.is_empty() || !self.open.causes.is_empty();
+        let adjoins = last.command.number == self.issued() && !waits;
+        // The leg may have ended long ago without our noticing, so only the driver can say.
+        (adjoins && !leg.event.as_ref()?.is_complete().ok()?).then(|| Arc::clone(&last.end))
     }
 
     /// The traced command has been issued or skipped.
