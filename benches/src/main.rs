@@ -2,6 +2,7 @@
 
 mod cache;
 mod driver;
+mod memory;
 mod scenarios;
 mod server;
 mod tracing;
@@ -35,7 +36,7 @@ fn main() -> Result<()> {
     let scenarios: Vec<_> =
         scenarios::ALL.iter().filter(|scenario| wanted(scenario.name)).collect();
     let traces = tracing::NAMES.into_iter().any(wanted);
-    let any = traces || !scenarios.is_empty() || wanted(cache::NAME);
+    let any = traces || !scenarios.is_empty() || wanted(cache::NAME) || memory::names().any(wanted);
     ensure!(any, "no scenario's name contains any of {:?}", options.filters);
 
     let device = streamfence::open(&options.device)?;
@@ -59,6 +60,7 @@ fn main() -> Result<()> {
         let verdict = judge(scenario.goal, figures[0].median, figures.get(2).map(|f| f.median));
         println!("| {} | {} | {verdict} |", scenario.name, cells.join(" | "));
     }
+    memory::run(&device, wanted, options.quick)?;
     if traces {
         tracing::run(&info.spec(), options.quick, wanted)?;
     }

@@ -8,7 +8,7 @@ use std::{fmt, process, thread};
 
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream, Timing,
+    RawEvent, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 
@@ -204,6 +204,10 @@ unsafe impl ComputeBackend for CpuBackend {
         let work = Work::Copy { to: to.0 as usize, from: from.0 as usize, bytes };
         // SAFETY: the stream is live, and both ranges stay valid.
         unsafe { self.submit(stream, Operation::Run(work)) }
+    }
+
+    fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        Some(self)
     }
 
     unsafe fn fill(

@@ -34,6 +34,7 @@ mod native;
 mod pool;
 mod rust;
 mod stream;
+mod strided;
 mod timing;
 mod work;
 

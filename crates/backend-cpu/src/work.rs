@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use streamfence_core::LaunchConfig;
-use streamfence_core::backend::{Launch, PackedArgs, Pattern};
+use streamfence_core::backend::{Copy2d, Launch, PackedArgs, Pattern};
 
 use crate::device::Device;
 use crate::health::Halt;
-use crate::memory;
 use crate::module::Kernel;
+use crate::{memory, strided};
 
 /// A transfer is split into units of this many bytes. A smaller one is not worth a second thread.
 const TRANSFER_UNIT: usize = 1 << 20;
@@ -36,6 +36,7 @@ pub(crate) struct Call {
 pub(crate) enum Work {
     Launch(Call),
     Copy { to: usize, from: usize, bytes: usize },
+    Copy2d(Copy2d),
     Fill { to: usize, pattern: Pattern, bytes: usize },
 }
 
@@ -69,6 +70,7 @@ impl Work {
     fn units(&self) -> u64 {
         match self {
             Self::Launch(call) => call.config.grid.iter().copied().map(u64::from).product(),
+            Self::Copy2d(copy) => (copy.rows * copy.width).div_ceil(TRANSFER_UNIT) as u64,
             Self::Copy { bytes, .. } | Self::Fill { bytes, .. } => {
                 bytes.div_ceil(TRANSFER_UNIT) as u64
             }
@@ -91,6 +93,11 @@ impl Work {
                 let (start, len) = stretch(bytes);
                 // SAFETY: both ranges are valid and distinct, and the stretch lies within them.
                 unsafe { at(to + start).copy_from_nonoverlapping(at(from + start), len) }
+            }),
+            Self::Copy2d(ref copy) => health.run_transfer(|| {
+                let (start, len) = stretch(copy.rows * copy.width);
+                // SAFETY: the rows are valid, and the stretch lies within them.
+                unsafe { strided::copy_part(copy, start..start + len) }
             }),
             Self::Fill { to, pattern, bytes } => health.run_transfer(|| {
                 let (start, len) = stretch(bytes);

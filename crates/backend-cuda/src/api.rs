@@ -83,6 +83,7 @@ entry_points! {
         fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, n: usize, stream: CUstream);
         fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, n: usize, stream: CUstream);
         fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, n: usize, stream: CUstream);
+        fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
         fn cuMemsetD8Async(to: CUdeviceptr, value: u8, count: usize, stream: CUstream);
         fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);
         fn cuMemsetD32Async(to: CUdeviceptr, value: u32, count: usize, stream: CUstream);

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream, Timing,
+    RawEvent, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -148,6 +148,10 @@ unsafe impl ComputeBackend for CudaBackend {
     unsafe fn copy(&self, on: RawStream, to: DevicePtr, from: DevicePtr, n: usize) -> Result<()> {
         // SAFETY: both ranges stay valid until the copy has run.
         self.context.with(|api| unsafe { api.cuMemcpyDtoDAsync_v2(to.0, from.0, n, on.as_ptr()) })
+    }
+
+    fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        Some(&self.context)
     }
 
     unsafe fn fill(&self, on: RawStream, to: DevicePtr, pattern: Pattern, n: usize) -> Result<()> {

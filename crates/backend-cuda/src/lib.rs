@@ -27,6 +27,7 @@ mod memory;
 mod module;
 mod status;
 mod stream;
+mod strided;
 mod timing;
 
 pub use backend::CudaBackend;

@@ -81,6 +81,10 @@ entry_points! {
         fn hipMemcpyHtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoHAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
+        fn hipMemcpy2DAsync(
+            to: *mut c_void, to_pitch: usize, from: *const c_void, from_pitch: usize,
+            width: usize, rows: usize, kind: hipMemcpyKind, stream: hipStream_t,
+        );
         fn hipMemsetD8Async(to: *mut c_void, value: u8, count: usize, stream: hipStream_t);
         fn hipMemsetD16Async(to: *mut c_void, value: u16, count: usize, stream: hipStream_t);
         fn hipMemsetD32Async(to: *mut c_void, value: c_int, count: usize, stream: hipStream_t);

@@ -182,6 +182,10 @@ unsafe impl ComputeBackend for HipBackend {
         self.context.with(|api| unsafe { api.hipMemcpyDtoDAsync(to, from, n, on.as_ptr()) })
     }
 
+    fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        Some(&self.context)
+    }
+
     unsafe fn fill(&self, on: RawStream, to: DevicePtr, pattern: Pattern, n: usize) -> Result<()> {
         // SAFETY: the range is aligned, and stays valid until the fill has run.
         self.context.with(|api| unsafe { stream::fill(api, on, to, pattern, n) })

@@ -28,6 +28,7 @@ mod memory;
 mod module;
 mod status;
 mod stream;
+mod strided;
 mod timing;
 
 pub use backend::HipBackend;

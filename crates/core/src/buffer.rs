@@ -3,14 +3,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::backend::{ALIGNMENT, DevicePtr};
-use crate::memory::{Mode, Points, Region, Uses};
+use crate::backend::ALIGNMENT;
+use crate::memory::{Mode, Region, SharedStorage};
 use crate::server::Lane;
-use crate::sync::{Mutex, unique_id};
 use crate::{BufferArg, Device, Error, Result};
 
 /// Elements of `T` in device memory. Clones and slices share that memory.
@@ -19,50 +17,39 @@ use crate::{BufferArg, Device, Error, Result};
 /// write follows earlier reads and writes, for each byte. Dropping it never blocks, and the memory
 /// is reused only when the work on it is done.
 pub struct Buffer<T> {
-    storage: Arc<Storage>,
+    storage: SharedStorage,
     region: Region,
     len: usize,
     element: PhantomData<fn() -> T>,
 }
 
-/// One allocation from the pool.
-pub(crate) struct Storage {
-    pub(crate) uses: Mutex<Uses<Lane>>,
-    whole: Region,
-    pub(crate) device: Device,
-}
-
 /// One command's use of a buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
-    pub(crate) storage: &'a Arc<Storage>,
+    pub(crate) storage: &'a SharedStorage,
     pub(crate) region: Region,
     pub(crate) mode: Mode,
 }
 
+/// The bytes that an allocation of `len` elements needs.
+#[inline]
+pub(crate) fn size_of_elements<T>(len: usize) -> Result<usize> {
+    if align_of::<T>() > ALIGNMENT {
+        let message = format!("buffers are aligned to {ALIGNMENT} bytes, not {}", align_of::<T>());
+        return Err(Error::invalid(message));
+    }
+    len.checked_mul(size_of::<T>()).ok_or_else(|| {
+        let message = format!("{len} elements of {} bytes overflow a size", size_of::<T>());
+        Error::new(crate::ErrorKind::OutOfMemory, message)
+    })
+}
+
 impl<T: Pod> Buffer<T> {
+    #[inline]
     pub(crate) fn allocate(device: &Device, lane: &Lane, len: usize) -> Result<Self> {
-        let server = device.server();
-        server.health()?;
-        if align_of::<T>() > ALIGNMENT {
-            let message =
-                format!("buffers are aligned to {ALIGNMENT} bytes, not {}", align_of::<T>());
-            return Err(Error::invalid(message));
-        }
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| {
-            let message = format!("{len} elements of {} bytes overflow a size", size_of::<T>());
-            Error::new(crate::ErrorKind::OutOfMemory, message)
-        })?;
-        let (address, inherited) = match bytes {
-            0 => (DevicePtr(0), Points::default()),
-            _ => server.pool.allocate(bytes, lane.id)?,
-        };
-        server.trace_memory();
-        let region = Region { address, bytes, owner: unique_id() };
-        // The padding too, since the next buffer at this address may reach into it.
-        let block = address.0..region.at(bytes.next_multiple_of(ALIGNMENT)).0;
-        let uses = Mutex::new(Uses::inheriting(block, inherited));
-        let storage = Arc::new(Storage { uses, whole: region, device: device.clone() });
+        device.server().health()?;
+        let bytes = size_of_elements::<T>(len)?;
+        let (storage, region) = SharedStorage::allocate(device, lane.id, bytes)?;
         Ok(Self { storage, region, len, element: PhantomData })
     }
 }
@@ -128,7 +115,7 @@ impl<T> Buffer<T> {
 
 impl<T> Clone for Buffer<T> {
     fn clone(&self) -> Self {
-        Self { storage: Arc::clone(&self.storage), ..*self }
+        Self { storage: self.storage.clone(), ..*self }
     }
 }
 
@@ -141,16 +128,5 @@ impl<T> fmt::Debug for Buffer<T> {
             self.len,
             self.device().info().spec()
         )
-    }
-}
-
-impl Drop for Storage {
-    fn drop(&mut self) {
-        let server = self.device.server();
-        if self.whole.bytes > 0 && server.driver.origin.is_here() {
-            let unfinished = self.uses.get_mut().unfinished();
-            server.pool.release(self.whole.address, self.whole.bytes, unfinished);
-            server.trace_memory();
-        }
     }
 }

@@ -19,6 +19,7 @@ pub struct Config {
     pub(crate) queue_commands: usize,
     pub(crate) queue_bytes: usize,
     pub(crate) threads: usize,
+    pub(crate) copy_threads: usize,
     pub(crate) wait_policy: WaitPolicy,
     pub(crate) debug: bool,
 }
@@ -45,6 +46,7 @@ impl Default for Config {
             queue_commands: 4096,
             queue_bytes: 64 << 20,
             threads: (cores() / 2).clamp(1, 16),
+            copy_threads: (cores() / 2).clamp(1, 8),
             wait_policy: WaitPolicy::default(),
             debug: std::env::var("STREAMFENCE_DEBUG").is_ok_and(|value| is_yes(&value)),
         }
@@ -83,6 +85,13 @@ impl Config {
         self
     }
 
+    /// The most threads that stage one large upload. A large download has this many chunks on their
+    /// way, and three more. The default is half of the cores, and at most 8.
+    pub fn copy_threads(mut self, threads: usize) -> Self {
+        self.copy_threads = threads;
+        self
+    }
+
     /// How the server, and threads that wait for its fences, spend a wait.
     pub fn wait_policy(mut self, policy: WaitPolicy) -> Self {
         self.wait_policy = policy;
@@ -104,6 +113,7 @@ impl Config {
             ("queue_commands", self.queue_commands),
             ("queue_bytes", self.queue_bytes),
             ("threads", self.threads),
+            ("copy_threads", self.copy_threads),
         ];
         match counts.iter().find(|(_, count)| *count == 0) {
             Some((name, _)) => Err(Error::invalid(format!("`Config::{name}` must be at least 1"))),

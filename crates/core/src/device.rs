@@ -131,10 +131,14 @@ impl Device {
         Ok(Module::new(self, native))
     }
 
-    /// The pool's use of device memory. It reads as zero in a forked child.
+    /// The use of device and pinned memory. It reads as zero in a forked child.
     pub fn memory(&self) -> MemoryStats {
         let server = self.server();
-        if server.driver.origin.is_here() { server.pool.stats() } else { MemoryStats::default() }
+        if !server.driver.origin.is_here() {
+            return MemoryStats::default();
+        }
+        let (pinned_in_use, pinned_reserved) = server.staging.usage();
+        MemoryStats { pinned_in_use, pinned_reserved, ..server.pool.stats() }
     }
 
     /// The driver's figure for the device's free memory, in bytes.
@@ -142,12 +146,15 @@ impl Device {
         self.server().driver.call(|backend| backend.available_memory())
     }
 
-    /// Hands the pool's unused memory back to the driver. It does not wait for work in flight.
+    /// Hands unused memory back to the driver. It does not wait for work in flight.
+    ///
+    /// Unpinning stalls a GPU, so if any stream has work, pinned memory goes later, when none has.
     pub fn trim(&self) -> Result<()> {
         let server = self.server();
         server.driver.lost.is_complete()?;
         server.pool.trim();
-        server.trace_memory();
+        server.unpin();
+        server.trace_memory(&self.memory());
         server.driver.lost.is_complete().map(drop)
     }
 
@@ -187,7 +194,10 @@ impl Device {
             server.driver.lost.is_complete()?;
             return Err(Error::new(ErrorKind::Timeout, message));
         }
-        self.trim()
+        server.pool.trim();
+        // Unpinning waits for the kernels of the context's other users, which the timeout cannot bound.
+        server.unpin_in_background();
+        server.driver.lost.is_complete().map(drop)
     }
 }
 

@@ -16,18 +16,35 @@ pub(crate) type Slot<T> = Mutex<Option<T>>;
 #[must_use = "the value, or the failure, comes from waiting"]
 pub struct Pending<T> {
     fence: Fence,
-    slot: Arc<Slot<T>>,
+    value: Value<T>,
+}
+
+enum Value<T> {
+    Own(Arc<Slot<T>>),
+    /// Put together from the values of others.
+    Joined(Box<dyn Fn() -> Result<T> + Send + Sync>),
+}
+
+impl<T> Value<T> {
+    /// The fence must have passed.
+    fn take(&self) -> Result<T> {
+        let value = match self {
+            Self::Own(slot) => slot.lock().take(),
+            Self::Joined(join) => return join(),
+        };
+        value.ok_or_else(|| Error::invalid("this future has already given its value"))
+    }
 }
 
 impl<T> Pending<T> {
     pub(crate) fn new(fence: Fence, slot: Arc<Slot<T>>) -> Self {
-        Self { fence, slot }
+        Self { fence, value: Value::Own(slot) }
     }
 
     /// Blocks this thread until the work is done.
     pub fn wait_sync(self) -> Result<T> {
         self.fence.wait_sync()?;
-        take(&self.slot)
+        self.value.take()
     }
 
     /// The fence that the value waits for.
@@ -36,9 +53,22 @@ impl<T> Pending<T> {
     }
 }
 
-fn take<T>(slot: &Slot<T>) -> Result<T> {
-    let value = slot.lock().take();
-    value.ok_or_else(|| Error::invalid("this future has already given its value"))
+impl<T: Send + 'static> Pending<T> {
+    /// Both values behind one wait, which gives the first error in that order. The two may be of
+    /// different streams and devices.
+    pub fn zip<U: Send + 'static>(self, other: Pending<U>) -> Pending<(T, U)> {
+        let fence = Fence::all([self.fence, other.fence]);
+        let join = move || Ok((self.value.take()?, other.value.take()?));
+        Pending { fence, value: Value::Joined(Box::new(join)) }
+    }
+
+    /// All the values, in the order given, behind one wait. See [`zip`](Self::zip).
+    pub fn all(each: impl IntoIterator<Item = Self>) -> Pending<Vec<T>> {
+        let (fences, values): (Vec<_>, Vec<_>) =
+            each.into_iter().map(|p| (p.fence, p.value)).unzip();
+        let join = move || values.iter().map(Value::take).collect();
+        Pending { fence: Fence::all(fences), value: Value::Joined(Box::new(join)) }
+    }
 }
 
 impl<T> IntoFuture for Pending<T> {
@@ -46,7 +76,7 @@ impl<T> IntoFuture for Pending<T> {
     type IntoFuture = PendingFuture<T>;
 
     fn into_future(self) -> PendingFuture<T> {
-        PendingFuture { done: self.fence.into_future(), slot: self.slot }
+        PendingFuture { done: self.fence.into_future(), value: self.value }
     }
 }
 
@@ -55,7 +85,7 @@ impl<T> IntoFuture for Pending<T> {
 #[must_use = "futures do nothing unless awaited"]
 pub struct PendingFuture<T> {
     done: FenceFuture,
-    slot: Arc<Slot<T>>,
+    value: Value<T>,
 }
 
 impl<T> Future for PendingFuture<T> {
@@ -63,7 +93,7 @@ impl<T> Future for PendingFuture<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let outcome = ready!(Pin::new(&mut self.done).poll(context));
-        Poll::Ready(outcome.and_then(|()| take(&self.slot)))
+        Poll::Ready(outcome.and_then(|()| self.value.take()))
     }
 }
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, RwLock};
 
 use cubecl_hip_sys::*;
-use streamfence_core::backend::{DevicePtr, Pattern};
+use streamfence_core::backend::{Copy2d, DevicePtr, Pattern};
 
 use crate::runtime::*;
 use crate::stream::{STREAMS, Stream, drain_all};
@@ -187,6 +187,31 @@ extern "C" fn hipMemcpyDtoDAsync(to: u64, from: u64, n: usize, on: usize) -> hip
         Ok(unsafe {
             backend.copy(STREAMS.get(on)?.raw, on_device(to, n)?, on_device(from, n)?, n)
         }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpy2DAsync(
+    to: DevicePtr,
+    to_pitch: usize,
+    from: DevicePtr,
+    from_pitch: usize,
+    width: usize,
+    rows: usize,
+    kind: hipMemcpyKind,
+    on: usize,
+) -> hipError_t {
+    call(|backend| {
+        require(kind == hipMemcpyKind_hipMemcpyDeviceToDevice, NOT_SUPPORTED)?;
+        let copy = Copy2d { to, to_pitch, from, from_pitch, width, rows };
+        for (start, pitch) in [(to, to_pitch), (from, from_pitch)] {
+            let fits = (1..=pitch).contains(&width) && pitch.max(rows) <= i32::MAX as usize;
+            require(fits && rows > 0, INVALID_VALUE)?;
+            on_device(start.0, copy.extent(pitch))?;
+        }
+        let copies = backend.strided_copies().ok_or(NOT_SUPPORTED)?;
+        // SAFETY: the stream is live, and the rows of each side are within an allocation.
+        Ok(unsafe { copies.copy_2d(STREAMS.get(on)?.raw, copy) }?)
     })
 }
 

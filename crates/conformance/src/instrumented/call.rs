@@ -34,6 +34,7 @@ calls! {
     Upload "upload",
     Download "download",
     Copy "copy",
+    Copy2d "copy_2d",
     Fill "fill",
     Compile "compile",
     LoadModule "load_module",

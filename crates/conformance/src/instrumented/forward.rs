@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawKernel, RawModule, RawStream, Timing,
+    RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -189,6 +189,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
         self.queue(Call::Copy, stream, check, |s, ()| unsafe {
             self.inner.copy(s, to, from, bytes)
         })
+    }
+
+    fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        self.inner.strided_copies().map(|_| self as &dyn StridedCopies)
     }
 
     unsafe fn fill(

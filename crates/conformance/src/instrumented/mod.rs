@@ -6,6 +6,7 @@ mod forward;
 mod graphs;
 mod ledger;
 mod probe;
+mod strided;
 mod timing;
 
 use std::fmt;

@@ -18,7 +18,7 @@ scenarios![
     sizes_and_offsets_pass_32_bits.slow(),
 ];
 
-const GIB: usize = 1024 * MIB;
+pub(super) const GIB: usize = 1024 * MIB;
 /// A limit, and the size of a buffer that takes all of it.
 const ALL: usize = 8 * MIB;
 
@@ -26,7 +26,7 @@ fn limited(cx: &Context) -> Outcome<Rig> {
     cx.open_with(Config::default().memory_limit(ALL))
 }
 
-fn require_memory(rig: &Rig, bytes: usize) -> Outcome {
+pub(super) fn require_memory(rig: &Rig, bytes: usize) -> Outcome {
     match rig.device.available_memory()? {
         available if available > bytes + GIB => Ok(()),
         available => {

@@ -4,6 +4,7 @@
 //! destroyed once, no dead handle used, and no panic on any thread.
 
 mod algorithms;
+mod allocating;
 mod batching;
 mod bounds;
 mod buffers;
@@ -32,7 +33,10 @@ mod logging;
 mod marks;
 mod memory;
 mod order;
+mod pinned;
+mod staging;
 mod streams;
+mod strided;
 mod timing;
 mod traces;
 mod transfers;
@@ -61,6 +65,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         marks::SCENARIOS,
         bounds::SCENARIOS,
         memory::SCENARIOS,
+        allocating::SCENARIOS,
+        pinned::SCENARIOS,
+        staging::SCENARIOS,
+        strided::SCENARIOS,
         graphs::SCENARIOS,
         graph_changes::SCENARIOS,
         lifetime::SCENARIOS,

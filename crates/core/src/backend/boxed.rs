@@ -43,6 +43,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn upload(stream: RawStream, to: DevicePtr, from: NonNull<u8>, bytes: usize) -> Result<()>;
         [unsafe] fn download(stream: RawStream, to: NonNull<u8>, from: DevicePtr, bytes: usize) -> Result<()>;
         [unsafe] fn copy(stream: RawStream, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()>;
+        fn strided_copies() -> Option<&dyn super::StridedCopies>;
         [unsafe] fn fill(stream: RawStream, to: DevicePtr, pattern: Pattern, count: usize) -> Result<()>;
         fn compile(source: &str, options: &CompileOptions) -> Result<Vec<u8>>;
         fn fingerprint(options: &CompileOptions) -> Option<super::Fingerprint>;

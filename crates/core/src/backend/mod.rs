@@ -10,6 +10,7 @@ mod graphs;
 mod handles;
 mod launch;
 mod source;
+mod strided;
 pub mod support;
 mod timing;
 
@@ -24,6 +25,7 @@ pub use handles::{
 };
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use source::clean_source;
+pub use strided::{Copy2d, StridedCopies};
 pub use timing::Timing;
 
 use crate::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
@@ -186,6 +188,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
         from: DevicePtr,
         bytes: usize,
     ) -> Result<()>;
+
+    /// Copies of many rows in one call, if the driver has them. Without, each row is a copy.
+    fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        None
+    }
 
     /// Queues `count` repeats of a pattern, at an address that is a multiple of its width.
     unsafe fn fill(

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::backend::{Pattern, Work};
-use crate::buffer::{Access, Storage};
+use crate::buffer::Access;
 use crate::error::Site;
-use crate::memory::{Mode, Region};
+use crate::memory::{Mode, Region, SharedStorage};
 use crate::server::Step;
 use crate::{Args, BufferArg, Error, Kernel, LaunchConfig, Result};
 
 /// An access that keeps its buffer alive.
 #[derive(Clone)]
 pub(super) struct Held {
-    pub(super) storage: Arc<Storage>,
+    pub(super) storage: SharedStorage,
     pub(super) region: Region,
     pub(super) mode: Mode,
 }
 
 impl Held {
     pub(super) fn new(Access { storage, region, mode }: Access<'_>) -> Self {
-        Self { storage: Arc::clone(storage), region, mode }
+        Self { storage: storage.clone(), region, mode }
     }
 
     pub(super) fn access(&self) -> Access<'_> {

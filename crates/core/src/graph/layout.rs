@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use super::entry::{Entry, Held};
 use crate::backend::DevicePtr;
-use crate::buffer::Storage;
-use crate::memory::{Mode, Points, RangeMap, Region, Timeline, Uses};
+use crate::memory::{Mode, Points, RangeMap, Region, SharedStorage, Timeline, Uses};
 use crate::server::Shape;
 
 pub(super) struct Layout {
@@ -38,7 +37,7 @@ struct Effect {
 }
 
 struct History<'a> {
-    storage: &'a Arc<Storage>,
+    storage: &'a SharedStorage,
     uses: Uses<Branch>,
     effects: RangeMap<Effect>,
 }
@@ -92,7 +91,7 @@ impl History<'_> {
                 Effect { is_input: false, .. } => Mode::Overwrite,
             };
             let region = Region { address: DevicePtr(range.start), bytes, owner };
-            Held { storage: Arc::clone(self.storage), region, mode }
+            Held { storage: self.storage.clone(), region, mode }
         });
         held.collect()
     }

@@ -198,7 +198,7 @@ impl Graph {
                         "the graph uses a larger slice than the old buffer",
                     ));
                 }
-                held.storage = Arc::clone(new.storage);
+                held.storage = new.storage.clone();
                 held.region.owner = new.region.owner;
                 held.region.address =
                     DevicePtr(new.region.address.0 + (range.start - within.start));

@@ -47,6 +47,19 @@ impl Budget {
         Arc::new(Self { limit: permit.bytes, state: Mutex::default(), _within: Some(permit) })
     }
 
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Takes `bytes` if they fit now.
+    pub(crate) fn try_acquire(self: &Arc<Self>, bytes: usize) -> Option<Permit> {
+        let mut state = self.state.lock();
+        self.admits(&state, state.next_ticket, bytes).ok()?.then(|| {
+            state.used += bytes;
+            Permit { budget: Arc::clone(self), bytes }
+        })
+    }
+
     pub(crate) fn used(&self) -> usize {
         self.state.lock().used
     }

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::range_map::RangeMap;
-use super::{Mode, Region};
+use super::{Mode, Region, Stripes};
 use crate::Error;
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicBool;
@@ -50,7 +50,31 @@ impl Marks {
         }
     }
 
+    /// Like [`read`](Self::read), for rows of the buffer `owner`.
+    pub(crate) fn read_stripes(&self, stripes: Stripes, owner: u64) -> Option<Error> {
+        if !self.any.load(Relaxed) {
+            return None;
+        }
+        let ranges = self.ranges.lock();
+        let mut marks = ranges.entries(&stripes.extent()).iter();
+        let mark = marks.find(|(range, (id, _))| *id == owner && stripes.touches(range));
+        mark.map(|(_, (_, cause))| cause.clone())
+    }
+
+    /// Like [`write`](Self::write), for rows of the buffer `owner`.
+    pub(crate) fn write_stripes(&self, stripes: Stripes, owner: u64, failure: Option<&Error>) {
+        if failure.is_none() && !self.any.load(Relaxed) {
+            return;
+        }
+        let mut ranges = self.ranges.lock();
+        if failure.is_some() || !ranges.entries(&stripes.extent()).is_empty() {
+            ranges.assign(stripes.each_row(), failure.map(|cause| (owner, cause.clone())));
+            self.any.store(ranges.len() > 0, Relaxed);
+        }
+    }
+
     /// Forgets the marks on memory that has become free.
+    #[inline]
     pub(crate) fn clear(&self, range: Range<u64>) {
         if self.any.load(Relaxed) {
             self.set(range, None);

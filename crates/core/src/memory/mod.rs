@@ -1,21 +1,27 @@
 //! Device memory: who uses it, when it is free again, and how bytes get to and from it.
 
+mod bins;
 mod blocks;
 mod budget;
 mod marks;
 mod pool;
 mod range_map;
 mod staging;
+mod stats;
+mod storage;
+mod stripes;
 mod uses;
 
 use std::ops::Range;
 
 pub(crate) use budget::{Budget, Permit};
 pub(crate) use marks::Marks;
-pub use pool::MemoryStats;
 pub(crate) use pool::Pool;
 pub(crate) use range_map::RangeMap;
 pub(crate) use staging::{CHUNK, Staged, Staging};
+pub use stats::MemoryStats;
+pub(crate) use storage::SharedStorage;
+pub(crate) use stripes::Stripes;
 pub(crate) use uses::{Point, Points, Timeline, Uses};
 
 use crate::backend::DevicePtr;

@@ -1,187 +1,129 @@
 //! The pool of device memory that a device's streams share.
 
+mod growth;
+#[cfg(all(test, not(streamfence_loom)))]
+mod tests;
+
 use std::mem;
 use std::sync::Arc;
 
-use super::blocks::Blocks;
-use super::{Marks, Points};
-use crate::backend::{ALIGNMENT, DevicePtr};
-use crate::native::{DeviceMemory, Driver};
+pub(crate) use growth::Source;
+
+use super::blocks::{BlockId, Blocks, Taken};
+use super::storage::Spares;
+use super::{Marks, MemoryStats, Points, Timeline};
+use crate::backend::ALIGNMENT;
+use crate::native::Driver;
 use crate::server::Lane;
-use crate::sync::Mutex;
-use crate::{Error, ErrorKind, Result};
+use crate::sync::{Mutex, MutexGuard};
+use crate::{Fence, Result};
+use growth::Segment;
 
-const MIB: usize = 1 << 20;
-
-/// A device's memory use, in bytes. Each buffer counts as a multiple of 256.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryStats {
-    /// Held by buffers that have not been dropped.
-    pub in_use: usize,
-    /// Taken from the driver: what is in use, what unfinished work needs, and what is cached.
-    pub reserved: usize,
-    /// The most that has been in use at once.
-    pub peak: usize,
-}
-
-pub(crate) struct Pool {
-    driver: Arc<Driver>,
-    /// The configured limit, or the device's size if that is less.
+pub(crate) struct Pool<T = Lane, S: Source = Arc<Driver>> {
+    source: S,
     limit: usize,
     pub(crate) marks: Marks,
     /// Never held across a driver call, so dropping a buffer does not wait for one.
-    state: Mutex<State>,
+    state: Mutex<State<T>>,
     /// Held while growing or trimming, so that two threads do not both take the last of the limit.
-    segments: Mutex<Vec<DeviceMemory>>,
+    segments: Mutex<Vec<Segment<S>>>,
 }
 
-#[derive(Default)]
-struct State {
-    blocks: Blocks<Lane>,
-    stats: MemoryStats,
+pub(super) struct State<T> {
+    blocks: Blocks<T>,
+    pub(super) stats: MemoryStats,
+    /// Resolves at the next release, if an allocation is waiting.
+    released: Option<Fence>,
+    pub(super) spares: Spares,
 }
 
-type Taken = (u64, Points<Lane>);
+/// Memory for one buffer, and the pool's lock, under which the caller finishes making that.
+pub(super) type Grant<'a, T> = (Taken<T>, MutexGuard<'a, State<T>>);
 
-impl State {
-    fn count(&mut self, len: usize, taken: Option<Taken>) -> Option<Taken> {
-        let taken = taken?;
+impl<T: Timeline> State<T> {
+    /// Counts a new buffer.
+    #[inline]
+    fn count(&mut self, len: usize) {
         self.stats.in_use += len;
         self.stats.peak = self.stats.peak.max(self.stats.in_use);
-        Some(taken)
+        self.stats.buffers += 1;
+        self.stats.allocations += 1;
+    }
+
+    /// A number for the buffer just allocated, which no other has.
+    #[inline]
+    pub(super) fn serial(&self) -> u64 {
+        self.stats.allocations
+    }
+
+    /// Takes a buffer's memory back. The caller resolves the fence, after unlocking.
+    #[inline]
+    #[must_use]
+    pub(super) fn release(&mut self, id: BlockId, len: usize, uses: Points<T>) -> Option<Fence> {
+        self.stats.in_use -= len;
+        self.stats.buffers -= 1;
+        self.blocks.release(id, uses);
+        self.released.take()
     }
 }
 
-impl Pool {
-    pub(crate) fn new(driver: &Arc<Driver>, limit: usize) -> Self {
-        Self {
-            driver: Arc::clone(driver),
-            limit,
-            marks: Marks::default(),
-            state: Mutex::default(),
-            segments: Mutex::default(),
-        }
+impl<T: Timeline, S: Source> Pool<T, S> {
+    pub(crate) fn new(source: S, limit: usize) -> Self {
+        let (blocks, spares) = Default::default();
+        let stats = MemoryStats { limit, ..MemoryStats::default() };
+        let state = Mutex::new(State { blocks, stats, released: None, spares });
+        Self { source, limit, marks: Marks::default(), state, segments: Mutex::default() }
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
-        self.state.lock().stats
+        let state = self.reclaimed();
+        MemoryStats { pending: state.blocks.held_bytes(), ..state.stats }
     }
 
-    /// Gives memory for use on `stream`, and the unfinished uses that come with it.
-    pub(crate) fn allocate(&self, bytes: usize, stream: u64) -> Result<(DevicePtr, Points<Lane>)> {
-        let len = bytes.checked_next_multiple_of(ALIGNMENT).filter(|len| *len <= self.limit);
-        let len = len.ok_or_else(|| self.out_of_memory(bytes, None))?;
-        let (address, inherited) = match self.take(len, stream) {
-            Some(taken) => taken,
-            None => self.grow(len, stream).map_err(|cause| match cause {
-                Some(cause) if cause.kind() != ErrorKind::OutOfMemory => cause,
-                cause => self.out_of_memory(bytes, cause),
-            })?,
-        };
-        Ok((DevicePtr(address), inherited))
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock()
     }
 
-    pub(crate) fn release(&self, address: DevicePtr, bytes: usize, unfinished: Points<Lane>) {
-        let len = bytes.next_multiple_of(ALIGNMENT);
-        if unfinished.is_empty() {
-            self.marks.clear(address.0..address.0 + len as u64);
+    /// Gives memory for use on `stream`. There is at least one byte.
+    #[inline]
+    pub(super) fn allocate(&self, bytes: usize, stream: u64) -> Result<Grant<'_, T>> {
+        let Some(len) = self.padded(bytes) else { return Err(self.out_of_memory(bytes, None)) };
+        let mut state = self.lock();
+        if let Some(taken) = state.blocks.take(len as u64, stream) {
+            state.count(len);
+            return Ok((taken, state));
         }
-        let mut state = self.state.lock();
-        state.stats.in_use -= len;
-        state.blocks.release(address.0, unfinished);
-    }
-
-    /// Hands back every segment that is wholly free.
-    pub(crate) fn trim(&self) {
-        self.shed(&mut self.segments.lock());
+        drop(state);
+        self.search(len, stream).map_or_else(|| self.grow(bytes, len, stream), Ok)
     }
 
     /// Hands back everything. No buffer is left, and the device has stopped.
     pub(crate) fn clear(&self) {
-        let state = mem::take(&mut *self.state.lock());
-        drop(state);
-        self.segments.lock().clear();
-    }
-
-    fn take(&self, len: usize, stream: u64) -> Option<Taken> {
-        let mut state = self.state.lock();
-        let taken = state.blocks.take(len as u64, stream).or_else(|| {
-            state.blocks.reclaim(|range| self.marks.clear(range));
-            state.blocks.take(len as u64, stream)
-        });
-        state.count(len, taken)
-    }
-
-    /// Fails with the driver's error, or with none if the limit is in the way.
-    fn grow(&self, len: usize, stream: u64) -> Result<Taken, Option<Error>> {
         let mut segments = self.segments.lock();
-        // Another thread may have grown the pool meanwhile.
-        if let Some(taken) = self.take(len, stream) {
-            return Ok(taken);
-        }
-        let room = || self.limit - self.stats().reserved;
-        let obtain = |bytes: usize| match bytes.min(room() / ALIGNMENT * ALIGNMENT) {
-            bytes if bytes < len => Err(None),
-            bytes => DeviceMemory::new(&self.driver, bytes).map_err(Some),
-        };
-        let segment = match obtain(self.segment_size(len)) {
-            Err(Some(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(Some(error)),
-            Ok(segment) => segment,
-            Err(_) => {
-                let mut state = self.state.lock();
-                let joined = state.blocks.take_joined(len as u64, stream);
-                if let Some(taken) = state.count(len, joined) {
-                    return Ok(taken);
-                }
-                drop(state);
-                self.shed(&mut segments);
-                obtain(len)?
-            }
-        };
-        let mut state = self.state.lock();
-        state.stats.reserved += segment.bytes;
-        crate::report::pool_grew(segment.bytes, state.stats.reserved);
-        state.blocks.add_segment(segment.address.0, segment.bytes as u64);
-        segments.push(segment);
-        let taken = state.blocks.take(len as u64, stream);
-        state.count(len, taken).ok_or(None)
+        let blocks = mem::take(&mut self.lock().blocks);
+        drop(blocks);
+        segments.clear();
     }
 
-    /// Small requests share a segment, but one small buffer should not pin much of a tight limit.
-    fn segment_size(&self, len: usize) -> usize {
-        let shared = if len <= MIB { 2 * MIB } else { 32 * MIB };
-        len.max(shared.min(self.limit / 16).next_multiple_of(ALIGNMENT))
-    }
-
-    fn shed(&self, segments: &mut Vec<DeviceMemory>) {
-        let mut state = self.state.lock();
-        state.blocks.reclaim(|range| self.marks.clear(range));
-        let free: Vec<_> = segments
-            .extract_if(.., |segment| {
-                state.blocks.remove_segment(segment.address.0, segment.bytes as u64)
-            })
-            .collect();
-        state.stats.reserved -= free.iter().map(|segment| segment.bytes).sum::<usize>();
-        drop(state);
-        drop(free);
+    /// The size of the block for a request, unless that is over the limit.
+    #[inline]
+    fn padded(&self, bytes: usize) -> Option<usize> {
+        bytes.checked_next_multiple_of(ALIGNMENT).filter(|len| *len <= self.limit)
     }
 
     #[cold]
-    fn out_of_memory(&self, bytes: usize, cause: Option<Error>) -> Error {
-        let MemoryStats { in_use, reserved, .. } = self.stats();
-        let obstacle = match &cause {
-            Some(cause) => format!("the driver has no more ({})", cause.message()),
-            None => format!("the limit is {}", self.limit),
-        };
-        let message = format!(
-            "cannot allocate {bytes} bytes: {in_use} are in use, {reserved} are reserved, and \
-             {obstacle}; drop buffers, or wait for the work that uses dropped ones"
-        );
-        let error = Error::new(ErrorKind::OutOfMemory, message);
-        match cause.and_then(|cause| cause.native_code()) {
-            Some(code) => error.with_native_code(code),
-            None => error,
-        }
+    fn search(&self, len: usize, stream: u64) -> Option<Grant<'_, T>> {
+        let mut state = self.reclaimed();
+        let taken = state.blocks.search(len as u64, stream)?;
+        state.count(len);
+        Some((taken, state))
+    }
+
+    /// The state, with no block held by work that has finished.
+    fn reclaimed(&self) -> MutexGuard<'_, State<T>> {
+        let mut state = self.lock();
+        state.blocks.reclaim(|range| self.marks.clear(range));
+        state
     }
 }

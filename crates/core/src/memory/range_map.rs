@@ -37,6 +37,32 @@ impl<V: Clone> RangeMap<V> {
         self.0[self.indices(range)].iter().map(|(_, value)| value)
     }
 
+    /// The entries that overlap `range`.
+    pub(super) fn entries(&self, range: &Range<u64>) -> &[(Range<u64>, V)] {
+        &self.0[self.indices(range)]
+    }
+
+    /// Sets or removes many ranges, which are sorted and do not overlap, in one pass.
+    pub(super) fn assign(&mut self, ranges: impl Iterator<Item = Range<u64>>, value: Option<V>) {
+        let mut old = std::mem::take(&mut self.0).into_iter().peekable();
+        for range in ranges {
+            while let Some((held, earlier)) =
+                old.peek_mut().filter(|(held, _)| held.start < range.end)
+            {
+                if held.start < range.start {
+                    self.0.push((held.start..held.end.min(range.start), earlier.clone()));
+                }
+                if held.end > range.end {
+                    held.start = range.end;
+                } else {
+                    old.next();
+                }
+            }
+            self.0.extend(value.clone().map(|value| (range, value)));
+        }
+        self.0.extend(old);
+    }
+
     pub(crate) fn insert(&mut self, range: Range<u64>, value: V) {
         self.remove(&range);
         self.0.insert(self.indices(&range).start, (range, value));
@@ -110,12 +136,20 @@ mod tests {
             let start = random.usize(..63);
             let end = random.usize(start + 1..=64);
             let (range, cells) = (start as u64..end as u64, &mut model[start..end]);
-            match random.u8(..4) {
+            match random.u8(..5) {
                 0 => (map.insert(range, 1), cells.fill(Some(1))).0,
                 1 => (map.remove(&range), cells.fill(None)).0,
                 2 => {
                     map.update(&range, |value| *value = (*value + 1) % 3);
                     cells.iter_mut().for_each(|cell| *cell = Some((cell.unwrap_or(0) + 1) % 3));
+                }
+                3 => {
+                    let value = random.bool().then_some(2);
+                    map.assign(range.clone().step_by(5).map(|at| at..range.end.min(at + 2)), value);
+                    cells
+                        .chunks_mut(5)
+                        .flat_map(|row| row.iter_mut().take(2))
+                        .for_each(|c| *c = value);
                 }
                 _ => {
                     map.compact(|value| *value != 0);

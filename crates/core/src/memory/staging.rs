@@ -1,80 +1,148 @@
-//! Pinned memory through which uploads and downloads pass.
+//! The pool of pinned host memory, for the chunks of transfers and for [`Pinned`](crate::Pinned).
 //!
-//! Pinning and unpinning stall the device, so it is kept for reuse until the server ends.
+//! Pinning and unpinning stall the device. So the pool grows in doubling steps, and shrinks only
+//! when it is trimmed.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use crate::Result;
+use super::Points;
+use super::blocks::{BlockId, Blocks, Taken};
 use crate::backend::ALIGNMENT;
 use crate::native::{Driver, PinnedMemory, PinnedRange};
+use crate::server::Lane;
 use crate::sync::Mutex;
+use crate::{Error, ErrorKind, Result};
 
-/// The largest piece in which a transfer moves.
+/// The largest piece in which a staged transfer moves.
 pub(crate) const CHUNK: usize = 2 << 20;
-/// Small pieces are pinned this many bytes at a time.
-const SLAB: usize = 256 << 10;
-/// There is a shelf for each power of two.
-const SHELVES: usize = CHUNK.ilog2() as usize + 1;
-
-type Shelf = Mutex<Vec<PinnedRange>>;
+/// The bounds on a step of growth, unless one request is larger.
+const FIRST_STEP: usize = CHUNK;
+const LONGEST_STEP: usize = 16 << 20;
+/// Pinned blocks come back only when their work is done, so no stream ever holds one.
+const NO_STREAM: u64 = 0;
 
 pub(crate) struct Staging {
     driver: Arc<Driver>,
-    shelves: [Arc<Shelf>; SHELVES],
+    /// Never held across a driver call.
+    state: Mutex<State>,
+    /// Held while pinning, so that threads which run short together add one segment.
+    growing: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    blocks: Blocks<Lane>,
+    segments: Vec<(BlockId, PinnedMemory)>,
+    in_use: usize,
+    reserved: usize,
 }
 
 impl Staging {
-    pub(crate) fn new(driver: &Arc<Driver>) -> Self {
-        Self { driver: Arc::clone(driver), shelves: Default::default() }
+    pub(crate) fn new(driver: &Arc<Driver>) -> Arc<Self> {
+        let (state, growing) = Default::default();
+        Arc::new(Self { driver: Arc::clone(driver), state, growing })
     }
 
-    /// A piece of `bytes` bytes, which is at most [`CHUNK`].
-    pub(crate) fn take(&self, bytes: usize) -> Result<Staged> {
-        let capacity = bytes.max(ALIGNMENT).next_power_of_two();
-        let shelf = &self.shelves[capacity.ilog2() as usize];
-        let mut range = shelf.lock().pop();
-        if range.is_none() {
-            let mut fresh = PinnedMemory::ranges(&self.driver, SLAB.div_ceil(capacity), capacity)?;
-            range = fresh.pop();
-            shelf.lock().append(&mut fresh);
-        }
-        let mut staged = Staged { range, shelf: Arc::clone(shelf) };
-        staged.set_len(bytes);
-        Ok(staged)
+    /// The bytes in use, and reserved.
+    pub(crate) fn usage(&self) -> (usize, usize) {
+        let state = self.state.lock();
+        (state.in_use, state.reserved)
     }
 
-    pub(crate) fn clear(&self) {
-        for shelf in &self.shelves {
-            let ranges = std::mem::take(&mut *shelf.lock());
-            drop(ranges);
+    /// A piece of at least one byte, if that needs no pinning.
+    pub(crate) fn try_take(self: &Arc<Self>, bytes: usize) -> Option<Staged> {
+        let len = bytes.checked_next_multiple_of(ALIGNMENT)? as u64;
+        let mut state = self.state.lock();
+        let blocks = &mut state.blocks;
+        let taken = blocks.take(len, NO_STREAM).or_else(|| blocks.search(len, NO_STREAM))?;
+        Some(self.lend(&mut state, &taken, bytes))
+    }
+
+    /// A piece of at least one byte. This may pin, so it is not for a server thread.
+    pub(crate) fn take(self: &Arc<Self>, bytes: usize) -> Result<Staged> {
+        if let Some(staged) = self.try_take(bytes) {
+            return Ok(staged);
         }
+        let _growing = self.growing.lock();
+        if let Some(staged) = self.try_take(bytes) {
+            return Ok(staged);
+        }
+        let len = bytes.checked_next_multiple_of(ALIGNMENT).filter(|len| *len <= isize::MAX as _);
+        let len = len.ok_or_else(|| self.shortage(bytes, "no allocation can be that large"))?;
+        let step = self.usage().1.clamp(FIRST_STEP, LONGEST_STEP) / CHUNK * CHUNK;
+        let is_shortage = |error: &Error| error.kind() == ErrorKind::OutOfMemory;
+        let memory = match PinnedMemory::new(&self.driver, len.max(step)) {
+            Err(error) if is_shortage(&error) && len < step => PinnedMemory::new(&self.driver, len),
+            outcome => outcome,
+        };
+        let memory = memory.map_err(|error| match error.native_code() {
+            _ if !is_shortage(&error) => error,
+            Some(code) => self.shortage(bytes, error.message()).with_native_code(code),
+            None => self.shortage(bytes, error.message()),
+        })?;
+        let mut state = self.state.lock();
+        let taken = state.blocks.add_segment(memory.addresses(), len as u64);
+        state.reserved += memory.bytes;
+        state.segments.push((taken.id, memory));
+        Ok(self.lend(&mut state, &taken, bytes))
+    }
+
+    /// Unpins every segment that is wholly free, which waits for every running kernel.
+    pub(crate) fn trim(&self) {
+        let mut state = self.state.lock();
+        let State { blocks, segments, reserved, .. } = &mut *state;
+        let free: Vec<_> = segments.extract_if(.., |(id, _)| blocks.remove_segment(*id)).collect();
+        *reserved -= free.iter().map(|(_, memory)| memory.bytes).sum::<usize>();
+        drop(state);
+        drop(free);
+    }
+
+    fn lend(self: &Arc<Self>, state: &mut State, taken: &Taken<Lane>, bytes: usize) -> Staged {
+        state.in_use += bytes.next_multiple_of(ALIGNMENT);
+        // SAFETY: the block is this piece's alone, and its segment stays until the piece is dropped.
+        let range = unsafe { PinnedRange::new(taken.address, bytes) };
+        Staged { range, block: taken.id, pool: Arc::clone(self) }
+    }
+
+    #[cold]
+    fn shortage(&self, bytes: usize, cause: &str) -> Error {
+        let (in_use, reserved) = self.usage();
+        let message = format!(
+            "cannot pin {bytes} bytes of host memory, with {in_use} in use and {reserved} pinned \
+             ({cause}); drop `Pinned` values and call `Device::trim`, or ask for less"
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
     }
 }
 
-/// A piece of pinned memory that goes back to its shelf when dropped.
+/// A piece of pinned memory that goes back to its pool when dropped.
 pub(crate) struct Staged {
-    /// Empty only while being dropped.
-    range: Option<PinnedRange>,
-    shelf: Arc<Shelf>,
+    range: PinnedRange,
+    block: BlockId,
+    pool: Arc<Staging>,
 }
 
 impl Deref for Staged {
     type Target = PinnedRange;
 
     fn deref(&self) -> &PinnedRange {
-        self.range.as_ref().expect("present until the drop")
+        &self.range
     }
 }
 
 impl DerefMut for Staged {
     fn deref_mut(&mut self) -> &mut PinnedRange {
-        self.range.as_mut().expect("present until the drop")
+        &mut self.range
     }
 }
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        self.shelf.lock().extend(self.range.take());
+        if self.pool.driver.origin.is_here() {
+            let mut state = self.pool.state.lock();
+            state.in_use -= self.range.len().next_multiple_of(ALIGNMENT);
+            state.blocks.release(self.block, Points::default());
+        }
     }
 }

@@ -1,5 +1,9 @@
 //! The unfinished uses of a buffer, which order its next use and decide its reuse.
 
+mod strided;
+#[cfg(test)]
+pub(super) mod tests;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -7,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::Mode;
 use super::range_map::RangeMap;
+use strided::Strided;
 
 /// A stream's numbered commands, as far as memory cares.
 pub(crate) trait Timeline {
@@ -146,6 +151,7 @@ pub(crate) struct Uses<T> {
     spans: RangeMap<Span<T>>,
     /// Finished uses are swept out when there are this many spans.
     sweep_at: usize,
+    strided: Option<Box<Strided<T>>>,
 }
 
 const FEW_SPANS: usize = 16;
@@ -157,7 +163,7 @@ impl<T: Timeline> Uses<T> {
         if !earlier.is_empty() {
             spans.insert(range, Span { write: earlier, reads: Points::default() });
         }
-        Self { spans, sweep_at: FEW_SPANS }
+        Self { spans, sweep_at: FEW_SPANS, strided: None }
     }
 
     /// Notes a use, and adds the other streams' commands that it must follow to `follows`.
@@ -187,6 +193,9 @@ impl<T: Timeline> Uses<T> {
         (timeline, number): (&Arc<T>, u64),
         follows: &mut Points<T>,
     ) {
+        if let Some(strided) = self.strided.take() {
+            return self.record_among(strided, range, mode, (timeline, number), follows);
+        }
         self.spans.overlapping(&range).for_each(|span| span.conflicts(mode, timeline, follows));
         if mode.writes() {
             // The write finishes after all that it follows, and so stands for it.
@@ -210,88 +219,21 @@ impl<T: Timeline> Uses<T> {
         self.sweep_at = FEW_SPANS.max(2 * self.spans.len());
     }
 
-    /// What must finish before the memory is free.
-    pub(crate) fn unfinished(&self) -> Points<T> {
-        let mut points = Points::default();
+    /// Forgets every use, and gives those that must finish before the memory is free.
+    #[inline]
+    pub(crate) fn take_unfinished(&mut self) -> Points<T> {
+        if self.spans.len() == 0 && self.strided.is_none() {
+            return Points::default();
+        }
+        std::mem::replace(self, Self::inheriting(0..0, Points::default())).unfinished()
+    }
+
+    fn unfinished(&self) -> Points<T> {
+        let mut points = self.strided.as_deref().map(Strided::unfinished).unwrap_or_default();
         for span in self.spans.values() {
             points.add_open(&span.write, None);
             points.add_open(&span.reads, None);
         }
         points
-    }
-}
-
-#[cfg(test)]
-pub(super) mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
-    use super::*;
-
-    pub(crate) struct Clock(u64, AtomicU64);
-
-    impl Clock {
-        pub(crate) fn new(id: u64) -> Arc<Self> {
-            Arc::new(Self(id, AtomicU64::new(0)))
-        }
-
-        pub(crate) fn reach(&self, number: u64) {
-            self.1.store(number, Relaxed);
-        }
-    }
-
-    impl Timeline for Clock {
-        fn id(&self) -> u64 {
-            self.0
-        }
-
-        fn completed(&self) -> u64 {
-            self.1.load(Relaxed)
-        }
-    }
-
-    fn record(
-        uses: &mut Uses<Clock>,
-        range: Range<u64>,
-        mode: Mode,
-        at: (&Arc<Clock>, u64),
-    ) -> Vec<(u64, u64)> {
-        let mut follows = Points::default();
-        uses.record(range, mode, at, &mut follows);
-        follows.iter().map(|point| (point.timeline.id(), point.number)).collect()
-    }
-
-    #[test]
-    fn reads_follow_the_write_and_a_write_follows_both() {
-        let [a, b, c] = [1, 2, 3].map(Clock::new);
-        let uses = &mut Uses::inheriting(0..8, Points::default());
-        assert_eq!(record(uses, 0..8, Mode::Overwrite, (&a, 5)), []);
-        assert_eq!(record(uses, 0..8, Mode::Read, (&a, 6)), []);
-        assert_eq!(record(uses, 0..8, Mode::Read, (&b, 1)), [(1, 5)]);
-        assert_eq!(record(uses, 2..4, Mode::Read, (&c, 1)), [(1, 5)]);
-        assert_eq!(record(uses, 4..8, Mode::ReadWrite, (&b, 2)), [(1, 6)]);
-        a.reach(6);
-        assert_eq!(record(uses, 0..8, Mode::Overwrite, (&a, 7)), [(2, 2), (3, 1)]);
-    }
-
-    #[test]
-    fn disjoint_ranges_are_independent() {
-        let [a, b] = [1, 2].map(Clock::new);
-        let uses = &mut Uses::inheriting(0..8, Points::default());
-        assert_eq!(record(uses, 0..4, Mode::ReadWrite, (&a, 1)), []);
-        assert_eq!(record(uses, 4..8, Mode::ReadWrite, (&b, 1)), []);
-        assert_eq!(record(uses, 3..5, Mode::Read, (&b, 2)), [(1, 1)]);
-        assert_eq!(uses.unfinished().len(), 2);
-    }
-
-    #[test]
-    fn a_growing_cache_keeps_few_spans() {
-        let a = Clock::new(1);
-        let uses = &mut Uses::inheriting(0..1 << 20, Points::default());
-        for step in 1..5_000 {
-            record(uses, step..step + 1, Mode::Overwrite, (&a, 2 * step));
-            record(uses, 0..1 << 20, Mode::Read, (&a, 2 * step + 1));
-            a.reach(2 * step - 1);
-            assert!(uses.spans.len() <= FEW_SPANS);
-        }
     }
 }

@@ -38,7 +38,7 @@ fn opposite_copies_do_not_wait_for_each_other() {
         let (one, other) = (device.stream()?, device.stream()?);
         let mut buffers = [byte(&one)?, byte(&one)?];
         // Their locks are taken by address, and loom needs every run to take the same steps.
-        buffers.sort_by_key(|buffer| std::ptr::from_ref(buffer.access(Mode::Read).storage));
+        buffers.sort_by_key(|buffer| buffer.access(Mode::Read).storage.as_ptr());
         let [mut a, mut b] = buffers;
         one.fill(&mut a, 1)?;
         one.fill(&mut b, 2)?;

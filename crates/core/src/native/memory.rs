@@ -1,5 +1,6 @@
 //! Whole allocations of device and pinned memory.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ impl Drop for DeviceMemory {
 pub(crate) struct PinnedMemory {
     driver: Arc<Driver>,
     start: NonNull<u8>,
-    bytes: usize,
+    pub(crate) bytes: usize,
 }
 
 // SAFETY: this is plain memory, reached only through ranges that do not overlap.
@@ -40,17 +41,14 @@ unsafe impl Send for PinnedMemory {}
 unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
-    /// Makes one allocation, and divides it into `count` ranges of `capacity` bytes.
-    pub(crate) fn ranges(
-        driver: &Arc<Driver>,
-        count: usize,
-        capacity: usize,
-    ) -> Result<Vec<PinnedRange>> {
-        let bytes = count * capacity;
+    pub(crate) fn new(driver: &Arc<Driver>, bytes: usize) -> Result<Self> {
         let start = driver.call(|backend| backend.allocate_pinned(bytes))?;
-        let memory = Arc::new(Self { driver: Arc::clone(driver), start, bytes });
-        let range = |offset| PinnedRange { memory: Arc::clone(&memory), offset, capacity, len: 0 };
-        Ok((0..bytes).step_by(capacity).map(range).collect())
+        Ok(Self { driver: Arc::clone(driver), start, bytes })
+    }
+
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        let start = self.start.as_ptr().expose_provenance() as u64;
+        start..start + self.bytes as u64
     }
 }
 
@@ -63,25 +61,25 @@ impl Drop for PinnedMemory {
 
 /// The sole access to a part of a pinned allocation.
 pub(crate) struct PinnedRange {
-    memory: Arc<PinnedMemory>,
-    offset: usize,
-    capacity: usize,
+    address: usize,
     len: usize,
 }
 
 impl PinnedRange {
-    pub(super) fn start(&self) -> NonNull<u8> {
-        // SAFETY: the offset is within the allocation.
-        unsafe { self.memory.start.add(self.offset) }
+    /// # Safety
+    ///
+    /// The bytes are in a [`PinnedMemory`] that outlives the range, and in no other range.
+    pub(crate) unsafe fn new(address: u64, len: usize) -> Self {
+        Self { address: address as usize, len }
+    }
+
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        // SAFETY: the address is within an allocation.
+        unsafe { NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(self.address)) }
     }
 
     pub(crate) fn len(&self) -> usize {
         self.len
-    }
-
-    pub(crate) fn set_len(&mut self, len: usize) {
-        assert!(len <= self.capacity);
-        self.len = len;
     }
 
     /// No copy may be in flight.

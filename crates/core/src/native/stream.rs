@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::{Driver, PinnedRange};
 use crate::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Launch, Pattern, RawChain, RawEvent, RawStream,
+    Chains, ComputeBackend, Copy2d, DevicePtr, EventKind, Launch, Pattern, RawChain, RawEvent,
+    RawStream,
 };
 use crate::process::Visit;
 use crate::{Error, ErrorKind, Result, StreamOptions};
@@ -39,7 +40,7 @@ impl NativeStream {
             .call(|backend| unsafe { backend.upload(self.raw, to, from.start(), from.len()) })
     }
 
-    pub(crate) fn download(&self, to: &mut PinnedRange, from: DevicePtr) -> Result<()> {
+    pub(crate) fn download(&self, to: &PinnedRange, from: DevicePtr) -> Result<()> {
         // SAFETY: see the type. The caller leaves the pinned range alone until the copy is done.
         self.driver
             .call(|backend| unsafe { backend.download(self.raw, to.start(), from, to.len()) })
@@ -48,6 +49,14 @@ impl NativeStream {
     pub(crate) fn copy(&self, to: DevicePtr, from: DevicePtr, bytes: usize) -> Result<()> {
         // SAFETY: see the type.
         self.driver.call(|backend| unsafe { backend.copy(self.raw, to, from, bytes) })
+    }
+
+    pub(crate) fn copy_2d(&self, copy: Copy2d) -> Result<()> {
+        self.driver.call(|backend| match backend.strided_copies() {
+            // SAFETY: see the type.
+            Some(copies) => unsafe { copies.copy_2d(self.raw, copy) },
+            None => Err(Error::untraced(ErrorKind::Unsupported, "the back end copies only ranges")),
+        })
     }
 
     pub(crate) fn fill(&self, to: DevicePtr, pattern: Pattern, bytes: usize) -> Result<()> {

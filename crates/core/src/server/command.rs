@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Chunk, Download, Moment, Role, Upload};
+use super::{Chunk, Download, Moment, Role, StridedCopy, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
 use crate::helpers::Foreign;
-use crate::memory::{Mode, Region};
+use crate::memory::{Mode, Region, Staged};
 use crate::{Fence, LaunchConfig, Result, args};
 
 pub(super) struct Command {
@@ -37,6 +37,16 @@ pub(crate) enum Op {
     },
     Upload(Upload),
     Download(Download),
+    WritePinned {
+        to: Region,
+        from: Arc<Staged>,
+    },
+    ReadPinned {
+        to: Arc<Staged>,
+        from: Region,
+    },
+    /// Its accesses have gaps, so it checks and sets their marks itself.
+    Strided(Box<StridedCopy>),
     Replay(super::Replay),
     /// Becomes a `Wait` for its own end when it starts.
     Task(Foreign<Box<dyn FnOnce() -> Result<()> + Send>>),
@@ -87,6 +97,9 @@ impl Op {
                 (None, None, Some(to))
             }
             Self::Download(Download { from, .. }) => (None, Some(from), None),
+            Self::WritePinned { to, .. } => (None, None, Some(to)),
+            Self::ReadPinned { from, .. } => (None, Some(from), None),
+            Self::Strided(_) => (None, None, None),
             Self::Replay(_)
             | Self::Task(_)
             | Self::Wait(_)

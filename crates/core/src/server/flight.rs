@@ -12,11 +12,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Lane;
-use super::transfer::Landing;
+use super::download::Landing;
+use super::upload::WINDOW;
 use super::watch::Alarm;
 use crate::backend::{EventKind, Launch};
 use crate::helpers::Crew;
-use crate::memory::{CHUNK, Timeline};
+use crate::memory::{Budget, CHUNK, Timeline};
 use crate::native::{Event, NativeStream};
 use crate::{Error, Fence, Result};
 use stamps::Stamping;
@@ -29,10 +30,10 @@ const CALL_LOAD: usize = 4;
 const MAX_ALARMS: usize = 6;
 /// A leg ends by itself at this load, so that room and memory come back steadily.
 const LEG_LOAD: usize = 64;
-/// Pinned memory for a stream's downloads: enough to keep the bus busy while a chunk is copied out.
-const MAX_LANDING: usize = 4 * CHUNK;
-/// Copying out more than this would hold up the server thread, so a helper does it.
-const QUICK_LANDING: usize = 64 << 10;
+/// Downloaded chunks beyond one for each copying thread, which keep the bus busy meanwhile.
+const SPARE_LANDINGS: usize = 3;
+/// Copying more than this would hold up the server thread, so a helper does it.
+pub(super) const QUICK_COPY: usize = 64 << 10;
 /// After this many legs in a row that nobody slept on, the stream gets the cheaper kind of event.
 const QUICK_STREAK: u32 = 16;
 /// Unused events that an idle stream keeps.
@@ -66,6 +67,8 @@ pub(super) struct Flight {
     open: Leg,
     load: usize,
     landing_bytes: usize,
+    /// Bounds the staging of uploads that own their bytes.
+    window: Arc<Budget>,
     streak: u32,
     spare: Vec<Arc<Event>>,
     stamping: Stamping,
@@ -75,7 +78,19 @@ pub(super) struct Flight {
 impl Flight {
     pub(super) fn new(lane: Arc<Lane>, stream: NativeStream) -> Self {
         let (legs, open, spare, stamping) = Default::default();
-        Self { lane, legs, open, load: 0, landing_bytes: 0, streak: 0, spare, stamping, stream }
+        let window = Budget::new(lane.server.config.queue_bytes.min(WINDOW));
+        Self {
+            lane,
+            window,
+            legs,
+            open,
+            load: 0,
+            landing_bytes: 0,
+            streak: 0,
+            spare,
+            stamping,
+            stream,
+        }
     }
 
     /// A launch's share of the driver's queue, which its arguments fill too.
@@ -86,6 +101,14 @@ impl Flight {
 
     pub(super) fn stream(&self) -> &NativeStream {
         &self.stream
+    }
+
+    pub(super) fn lane(&self) -> &Arc<Lane> {
+        &self.lane
+    }
+
+    pub(super) fn window(&self) -> &Arc<Budget> {
+        &self.window
     }
 
     pub(super) fn issued(&self) -> u64 {
@@ -101,7 +124,8 @@ impl Flight {
     }
 
     pub(super) fn can_land(&self) -> bool {
-        self.landing_bytes < MAX_LANDING
+        self.landing_bytes / CHUNK
+            < self.lane.server.config.copy_threads.saturating_add(SPARE_LANDINGS)
     }
 
     /// Makes a driver call that queues work.
@@ -245,6 +269,22 @@ impl Flight {
             self.complete(leg);
             any = true;
         }
+        if self.landing_bytes > 0 && self.legs.front().is_some_and(|leg| leg.event.is_none()) {
+            any |= self.land_ahead()?;
+        }
+        Ok(any)
+    }
+
+    /// Starts copying out later chunks while the oldest is still being copied.
+    fn land_ahead(&mut self) -> Result<bool> {
+        let mut any = false;
+        for leg in self.legs.iter_mut().filter(|leg| leg.landing.is_some()) {
+            if !leg.event.as_ref().map_or(Ok(false), |event| event.is_complete())? {
+                break;
+            }
+            leg.arrive();
+            any = true;
+        }
         Ok(any)
     }
 
@@ -301,7 +341,7 @@ impl Leg {
     fn arrive(&mut self) {
         self.spent = self.event.take();
         match self.landing.take() {
-            Some(landing) if landing.staged.len() > QUICK_LANDING => {
+            Some(landing) if landing.staged.len() > QUICK_COPY => {
                 let landed = Fence::on_host();
                 self.causes.push(landed.clone());
                 Crew::Server.spawn(move || {

@@ -10,6 +10,7 @@
 
 mod batch;
 mod command;
+mod download;
 mod flight;
 mod issuer;
 mod lane;
@@ -17,10 +18,12 @@ mod mail;
 mod modules;
 mod moment;
 mod perform;
+mod pinning;
 mod replay;
 mod slot;
-mod transfer;
+mod strided;
 mod turns;
+mod upload;
 mod watch;
 mod workers;
 
@@ -30,12 +33,14 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 pub(crate) use command::Op;
+pub(crate) use download::{Download, Sink};
 pub(crate) use lane::{Lane, no_handles};
 pub(crate) use modules::Loaded;
 pub(crate) use moment::{Moment, Role};
 pub(crate) use replay::{Instance, Plan, Replay, Shape, Step};
 pub(crate) use slot::Slot;
-pub(crate) use transfer::{Chunk, Download, Feed, Sink, Upload};
+pub(crate) use strided::StridedCopy;
+pub(crate) use upload::{Chunk, Feed, Upload, WINDOW, bytes_of, chunk_size};
 
 use crate::backend::ComputeBackend;
 use crate::cache::Cache;
@@ -61,7 +66,9 @@ pub(crate) struct Server {
     pub(crate) config: Config,
     pub(crate) driver: Arc<Driver>,
     pub(crate) pool: Pool,
-    pub(crate) staging: Staging,
+    pub(crate) staging: Arc<Staging>,
+    /// Whether a trim is waiting for the device to be idle.
+    unpin_is_due: AtomicBool,
     pub(crate) modules: Modules,
     pub(crate) cache: Cache,
     pub(crate) counters: Counters,
@@ -109,8 +116,9 @@ impl Server {
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
         let server = Arc::new(Self {
             id: unique_id(),
-            pool: Pool::new(&driver, config.memory_limit.min(size)),
+            pool: Pool::new(Arc::clone(&driver), config.memory_limit.min(size)),
             staging: Staging::new(&driver),
+            unpin_is_due: AtomicBool::new(false),
             modules: Modules::default(),
             cache: Cache::new(&config.cache),
             counters: Counters::default(),
@@ -139,6 +147,7 @@ impl Server {
     }
 
     /// Whether the server takes new work.
+    #[inline]
     pub(crate) fn health(&self) -> Result<()> {
         self.driver.lost.is_complete()?;
         if self.closed.load(Acquire) { self.registry.lock().check() } else { Ok(()) }
@@ -187,7 +196,7 @@ impl Server {
         self.close(&no_handles());
         self.drained.clone().on_complete(move |_| {
             self.modules.unload_retired(&self);
-            self.staging.clear();
+            self.staging.trim();
             self.pool.clear();
             self.driver.lost.resolve(Ok(()));
         });
@@ -221,6 +230,7 @@ impl Server {
             registry.cut_short.extend(lane.filter(|lane| !lane.is_empty()));
         });
         self.modules.unload_when_idle(self);
+        self.unpin_if_due();
     }
 
     /// Changes the registry, and stops the threads if that leaves them nothing to do.

@@ -1,16 +1,16 @@
 //! What the issuer does for each kind of command.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::command::{Command, Op};
 use super::flight::Flight;
-use super::transfer::Landing;
-use super::{Chunk, Download, Server, Upload};
+use super::{Chunk, Server};
 use crate::backend::Launch;
 use crate::error::Site;
 use crate::fence::{Progress, Stage};
 use crate::helpers::Crew;
-use crate::memory::{CHUNK, Region};
+use crate::memory::Region;
 use crate::native::NativeStream;
 use crate::{Error, Fence, Result};
 
@@ -51,6 +51,17 @@ impl Performer<'_> {
             Op::Upload(upload) => return self.upload(upload, site),
             Op::Download(download) => return self.download(download, site),
             Op::Replay(replay) => return self.replay(replay),
+            Op::WritePinned { to, from } => {
+                let asked = self.transfer(site, to.bytes, |s| s.upload(to.address, from));
+                self.flight.keep(Arc::clone(from));
+                asked?;
+            }
+            Op::ReadPinned { to, from } => {
+                let asked = self.transfer(site, from.bytes, |s| s.download(to, from.address));
+                self.flight.keep(Arc::clone(to));
+                asked?;
+            }
+            Op::Strided(copy) => return self.copy_strided(copy, site),
             Op::Task(_) if self.failure.is_some() => {}
             Op::Task(task) => {
                 self.flight.checkpoint()?;
@@ -97,69 +108,28 @@ impl Performer<'_> {
         if self.failure.is_some() {
             return Ok(());
         }
-        if bytes >= LONG_COPY {
-            self.flight.checkpoint()?;
-        }
+        self.before_moving(bytes)?;
         self.flight.enqueue(1, call).or_else(|error| self.fail(error.during(site)))
     }
 
-    fn fail(&mut self, error: Error) -> Result<()> {
+    pub(super) fn before_moving(&mut self, bytes: usize) -> Result<()> {
+        if bytes >= LONG_COPY { self.flight.checkpoint() } else { Ok(()) }
+    }
+
+    pub(super) fn fail(&mut self, error: Error) -> Result<()> {
         self.server.driver.lost.is_complete()?;
         self.failure.get_or_insert(error);
         Ok(())
     }
 
-    /// Uploads one chunk, which the flight keeps even if the call is lost with the device.
-    fn send(&mut self, to: Region, offset: usize, chunk: Chunk, site: &Site) -> Result<usize> {
-        let bytes = chunk.staged.len();
-        let sent = self.transfer(site, bytes, |stream| stream.upload(to.at(offset), &chunk.staged));
-        self.flight.keep(chunk);
-        sent.map(|()| bytes)
-    }
-
     fn repeat(&mut self, to: Region, seed: Chunk, site: &Site) -> Result<()> {
-        let mut filled = self.send(to, 0, seed, site)?;
+        let mut filled = self.send(to, seed, site)?;
         while filled < to.bytes {
             let bytes = filled.min(to.bytes - filled);
             self.transfer(site, bytes, |stream| stream.copy(to.at(filled), to.address, bytes))?;
             filled += bytes;
         }
         Ok(())
-    }
-
-    fn upload(&mut self, upload: &mut Upload, site: &Site) -> Result<Outcome> {
-        match upload.next_chunk() {
-            None => return Ok(Outcome::Held(None)),
-            Some(Ok(chunk)) => upload.sent += self.send(upload.to, upload.sent, chunk, site)?,
-            Some(Err(error)) => {
-                self.fail(error.during(site))?;
-                return Ok(Outcome::Done);
-            }
-        }
-        Ok(if upload.sent == upload.to.bytes { Outcome::Done } else { Outcome::Advanced })
-    }
-
-    fn download(&mut self, download: &mut Download, site: &Site) -> Result<Outcome> {
-        if self.failure.is_some() {
-            return Ok(Outcome::Done);
-        }
-        if !self.flight.can_land() {
-            return Ok(Outcome::Held(None));
-        }
-        let (from, offset) = (download.from, download.received);
-        let bytes = CHUNK.min(from.bytes - offset);
-        match self.server.staging.take(bytes) {
-            Ok(mut staged) => {
-                let asked =
-                    self.transfer(site, bytes, |s| s.download(&mut staged, from.at(offset)));
-                let sink = self.failure.is_none().then(|| download.sink.clone());
-                self.flight.land(Landing { staged, offset, sink });
-                asked?;
-            }
-            Err(error) => self.fail(error.during(site))?,
-        }
-        download.received += bytes;
-        Ok(if download.received == from.bytes { Outcome::Done } else { Outcome::Advanced })
     }
 
     /// Waits natively if the fence's work is on this device already, and else holds the stream.

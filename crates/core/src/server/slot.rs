@@ -11,7 +11,7 @@ use crate::backend::RawKernel;
 use crate::buffer::Access;
 use crate::error::Site;
 use crate::fence::{Place, WeakFence};
-use crate::memory::{Point, Points, Uses};
+use crate::memory::{Point, Points, Stripes, Uses};
 use crate::sync::MutexGuard;
 use crate::trace::Event;
 use crate::{Args, Error, ErrorKind, Fence, LaunchConfig, Result};
@@ -108,6 +108,18 @@ impl Lane {
         fence
     }
 
+    /// A fence that resolves, well or badly, when command `number` is done or the lane is aborted.
+    pub(crate) fn fence_at(&self, number: u64) -> Fence {
+        let mut inbox = self.inbox.lock();
+        if let Some(verdict) = &inbox.verdict {
+            return Fence::resolved(verdict.clone());
+        }
+        let fence = self.register_fence(&mut inbox);
+        self.post(&mut inbox).add(Message::Fence(number, fence.clone()));
+        self.unlock_and_nudge(inbox);
+        fence
+    }
+
     fn append_fence(&self, inbox: &mut Inbox) -> Fence {
         let fence = self.register_fence(inbox);
         inbox.fenced = Some(inbox.submitted);
@@ -155,6 +167,32 @@ impl Slot<'_> {
     /// Queues a command that makes these accesses.
     pub(crate) fn submit(&mut self, op: Op, site: Site, accesses: &mut [Access<'_>]) {
         self.take_place(accesses, &site).add(Message::Command(Command { op, site }));
+    }
+
+    /// Queues a command that touches only these rows of its two buffers.
+    pub(crate) fn submit_strided(
+        &mut self,
+        op: Op,
+        site: Site,
+        mut sides: [(Access<'_>, Stripes); 2],
+    ) {
+        sides.sort_unstable_by_key(|(access, _)| access.storage.as_ptr());
+        let [(first, first_rows), (second, second_rows)] = sides;
+        let (command, mut follows) =
+            ((self.errands.lane, self.inbox.submitted + 1), Points::default());
+        let mut uses = first.storage.uses.lock();
+        let mut other =
+            (first.storage.as_ptr() != second.storage.as_ptr()).then(|| second.storage.uses.lock());
+        uses.record_stripes(first_rows, first.mode, command, &mut follows);
+        other.as_mut().unwrap_or(&mut uses).record_stripes(
+            second_rows,
+            second.mode,
+            command,
+            &mut follows,
+        );
+        drop((other, uses));
+        follows.iter().for_each(|point| self.follow(point, &site));
+        self.submit(op, site, &mut []);
     }
 
     #[inline(always)]
@@ -237,7 +275,7 @@ impl Slot<'_> {
     /// first on one buffer, and their streams would wait for each other for ever.
     #[inline]
     fn order(&mut self, accesses: &mut [Access<'_>], number: u64, site: &Site) {
-        accesses.sort_unstable_by_key(|access| Arc::as_ptr(access.storage));
+        accesses.sort_unstable_by_key(|access| access.storage.as_ptr());
         let mut follows = Points::default();
         record(accesses, (self.errands.lane, number), &mut follows);
         for point in follows.iter() {
@@ -268,7 +306,7 @@ fn record_one_buffer<'a>(
     let storage = rest.first()?.storage;
     let mut uses = storage.uses.lock();
     while let [access, later @ ..] = rest
-        && Arc::ptr_eq(access.storage, storage)
+        && access.storage.as_ptr() == storage.as_ptr()
     {
         if access.region.bytes > 0 {
             uses.record(access.region.range(), access.mode, command, follows);

@@ -101,6 +101,7 @@ impl Workers {
                     match lane.park(issuer) {
                         Parking::Nudged(again) => issuer = again,
                         Parking::Parked => {
+                            lane.server.unpin_if_due();
                             break lane.server.modules.unload_when_idle(&lane.server);
                         }
                         Parking::Ended(issuer) => break issuer.end(),

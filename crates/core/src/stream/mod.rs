@@ -1,14 +1,20 @@
 //! Streams: how work is submitted.
 
+mod alloc;
+mod download;
 mod room;
+mod strided;
 mod timing;
 mod transfer;
+mod upload;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+pub use alloc::Allocation;
 pub use room::Backlog;
+pub use strided::Rows;
 
 use crate::buffer::Access;
 use crate::error::{Operation, Site};
@@ -48,12 +54,14 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.lane.server.driver.origin.is_here() {
             self.lane.close(&no_handles());
+            self.lane.server.pool.remove_stream();
         }
     }
 }
 
 impl Stream {
     pub(crate) fn new(device: &Device, lane: Arc<Lane>, branch: Option<Branch>) -> Self {
+        lane.server.pool.add_stream();
         Self { handle: Arc::new(Handle { lane, branch, device: device.clone() }), blocks: true }
     }
 

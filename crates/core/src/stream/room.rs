@@ -21,7 +21,8 @@ impl Stream {
     ///
     /// An upload larger than [`Config::queue_bytes`](crate::Config::queue_bytes) is taken only when
     /// the stream is empty. The call then lasts while its chunks go out, which is after the buffer's
-    /// uses on other streams. To never block, write slices within the bound.
+    /// uses on other streams. To never block, write slices within the bound, or use
+    /// [`write_vec`](Self::write_vec).
     #[must_use]
     pub fn no_wait(&self) -> Stream {
         Self { blocks: false, ..self.clone() }

@@ -19,7 +19,7 @@ pub(crate) use journal::{Began, Event, Journal, Performed, Span, Track, clip};
 use journal::{Log, Range};
 
 use crate::server::{Lane, Server};
-use crate::{Device, Error, Result, Stream};
+use crate::{Device, Error, MemoryStats, Result, Stream};
 
 /// How a trace is taken.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ impl Device {
             return Err(Error::invalid("`TraceOptions::capacity` must be at least 1"));
         }
         self.server().journal.start(options.capacity)?;
-        self.server().trace_memory();
+        self.server().trace_memory(&self.memory());
         Ok(Tracer { device: self.clone(), is_running: true })
     }
 }
@@ -66,10 +66,9 @@ impl Device {
 impl Server {
     /// Call this, with no lock held, when the pool's figures have changed.
     #[inline]
-    pub(crate) fn trace_memory(&self) {
-        if self.journal.is_on() && self.driver.origin.is_here() {
-            let (stats, at) = (self.pool.stats(), self.journal.now());
-            self.journal.note(Event::Memory { at, in_use: stats.in_use, reserved: stats.reserved });
+    pub(crate) fn trace_memory(&self, &MemoryStats { in_use, reserved, .. }: &MemoryStats) {
+        if self.journal.is_on() {
+            self.journal.note(Event::Memory { at: self.journal.now(), in_use, reserved });
         }
     }
 }

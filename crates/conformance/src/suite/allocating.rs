@@ -1,0 +1,137 @@
+//! Allocations that wait for memory in flight, and the figures that tell of it.
+
+use std::pin::pin;
+
+use crate::support::prelude::*;
+
+scenarios![
+    the_figures_tell_of_memory_in_flight,
+    a_waiting_allocation_gets_memory_when_its_work_is_done,
+    a_waiting_allocation_takes_a_buffer_dropped_meanwhile,
+    a_hopeless_allocation_does_not_wait,
+    a_waiting_allocation_outlasts_failure_and_hears_of_shutdown,
+    rising_sizes_do_not_pile_up_segments,
+    clones_dropped_at_once_free_their_memory_once,
+];
+
+const ALL: usize = 8 * MIB;
+
+fn limited(cx: &Context) -> Outcome<Rig> {
+    cx.open_with(Config::default().memory_limit(ALL))
+}
+
+/// Leaves `bytes` to unfinished work behind a gate.
+fn strand(rig: &Rig, stream: &Stream, bytes: usize, hold: Hold) -> Result<Gate> {
+    let gate = rig.gate(stream, hold)?;
+    rig.set(stream, &stream.alloc(bytes / 4)?.slice(..LEN)?, 1)?;
+    Ok(gate)
+}
+
+fn the_figures_tell_of_memory_in_flight(cx: &Context) -> Outcome {
+    let rig = limited(cx)?;
+    let [stream, other] = rig.streams();
+    let _kept = other.alloc::<u8>(MIB - 1)?;
+    let gate = strand(&rig, &stream, 5 * MIB, Hold::Host)?;
+    let memory = rig.device.memory();
+    assert_eq!((memory.in_use, memory.pending, memory.limit), (MIB, 5 * MIB, ALL));
+    assert_eq!((memory.buffers, memory.allocations), (1, 2));
+    assert_eq!(memory.segments, rig.probe.live(Object::Memory));
+    let error = assert_fails(other.alloc::<u8>(3 * MIB), ErrorKind::OutOfMemory);
+    for figure in [3 * MIB, MIB, 5 * MIB, memory.reserved, ALL] {
+        assert_mentions(&error, &[&figure.to_string()]);
+    }
+    gate.open();
+    stream.synchronize()?;
+    assert_eq!(rig.device.memory().pending, 0);
+    Ok(())
+}
+
+fn a_waiting_allocation_gets_memory_when_its_work_is_done(cx: &Context) -> Outcome {
+    let rig = limited(cx)?;
+    let [stream, other] = rig.streams();
+    for (hold, blocks) in Hold::both().flat_map(|hold| [(hold, true), (hold, false)]) {
+        let gate = strand(&rig, &stream, ALL, hold)?;
+        // Later work that is still held must not be waited for.
+        let behind = Gate::on_host(&stream)?;
+        assert!(poll_once(pin!(other.alloc_when_free::<u8>(ALL))).is_pending());
+        let allocation = other.alloc_when_free::<u8>(ALL);
+        let waiter =
+            thread::spawn(
+                move || if blocks { allocation.wait_sync() } else { block_on(allocation) },
+            );
+        thread::sleep(MOMENT);
+        assert!(!waiter.is_finished(), "it did not wait");
+        gate.open();
+        assert_eq!(waiter.join().unwrap()?.len(), ALL);
+        behind.open();
+    }
+    Ok(())
+}
+
+fn a_waiting_allocation_takes_a_buffer_dropped_meanwhile(cx: &Context) -> Outcome {
+    let rig = limited(cx)?;
+    let [stream, other] = rig.streams();
+    let idle = other.alloc::<u8>(ALL / 2)?;
+    let _never_opened = strand(&rig, &stream, ALL / 2, Hold::Host)?;
+    let mut allocation = pin!(other.alloc_when_free::<u8>(ALL / 2));
+    assert!(poll_once(allocation.as_mut()).is_pending());
+    drop(idle);
+    block_on(allocation)?;
+    Ok(())
+}
+
+fn a_hopeless_allocation_does_not_wait(cx: &Context) -> Outcome {
+    let rig = limited(cx)?;
+    let [stream, other] = rig.streams();
+    let _kept = other.alloc::<u8>(ALL / 2)?;
+    let _never_opened = strand(&rig, &stream, ALL / 4, Hold::Host)?;
+    for len in [ALL / 2 + 1, ALL + 1, usize::MAX] {
+        assert_fails(other.alloc_when_free::<u8>(len).wait_sync(), ErrorKind::OutOfMemory);
+        assert_fails(block_on(other.alloc_when_free::<u64>(len)), ErrorKind::OutOfMemory);
+    }
+    Ok(())
+}
+
+fn a_waiting_allocation_outlasts_failure_and_hears_of_shutdown(cx: &Context) -> Outcome {
+    let rig = limited(cx)?;
+    let [stream, other] = rig.streams();
+    fail_stream(&stream, "broken")?;
+    let gate = strand(&rig, &stream, ALL, Hold::Host)?;
+    let mut allocation = pin!(other.alloc_when_free::<u8>(ALL));
+    assert!(poll_once(allocation.as_mut()).is_pending());
+    gate.open();
+    read(&other, &block_on(allocation)?.slice(..LEN)?)?;
+
+    let _never_opened = strand(&rig, &rig.device.stream()?, ALL, Hold::Host)?;
+    let mut allocation = pin!(other.alloc_when_free::<u8>(ALL));
+    assert!(poll_once(allocation.as_mut()).is_pending());
+    assert_fails(rig.device.shutdown(MOMENT), ErrorKind::Timeout);
+    assert_fails(block_on(allocation), ErrorKind::Shutdown);
+    Ok(())
+}
+
+fn rising_sizes_do_not_pile_up_segments(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    for size in 40..80 {
+        drop(stream.alloc::<u8>(size * MIB)?);
+        let memory = rig.device.memory();
+        assert!(memory.reserved <= memory.peak * 5 / 4 + 64 * MIB, "{memory:?}");
+    }
+    Ok(())
+}
+
+fn clones_dropped_at_once_free_their_memory_once(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    for _ in 0..20 {
+        let buffers = (0..500).map(|_| stream.alloc::<u8>(1)).collect::<Result<Vec<_>>>()?;
+        let halves = [buffers.clone(), buffers].map(std::sync::Mutex::new);
+        in_parallel(2, |index| {
+            halves[index].lock().unwrap().clear();
+            Ok(())
+        });
+        assert_eq!((rig.device.memory().in_use, rig.device.memory().buffers), (0, 0));
+    }
+    Ok(())
+}

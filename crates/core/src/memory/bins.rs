@@ -1,0 +1,106 @@
+//! Free blocks by size class, so that finding, adding and removing one takes constant time.
+
+/// Each power of two has 2^4 classes, so blocks in one differ by at most a sixteenth.
+const FINE: u32 = 4;
+const WORDS: usize = 1 << FINE;
+/// How many blocks of the request's own class a quick search compares.
+pub(super) const GLANCE: usize = 8;
+const END: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Default)]
+struct Link {
+    len: u64,
+    previous: u32,
+    next: u32,
+}
+
+pub(super) struct Bins {
+    /// A bit for each class that has a block, and one for each of those words that is not zero.
+    classes: [u64; WORDS],
+    words: u64,
+    heads: Box<[u32; 64 * WORDS]>,
+    /// By the blocks' numbers.
+    links: Vec<Link>,
+}
+
+impl Default for Bins {
+    fn default() -> Self {
+        Self { classes: [0; _], words: 0, heads: Box::new([END; _]), links: Vec::new() }
+    }
+}
+
+#[inline]
+fn class_of(len: u64) -> usize {
+    let shift = (len | 1 << FINE).ilog2() - FINE;
+    ((shift as usize) << FINE) + (len >> shift) as usize
+}
+
+impl Bins {
+    #[inline]
+    pub(super) fn insert(&mut self, block: usize, len: u64) {
+        if block >= self.links.len() {
+            self.links.resize(block + 1, Link::default());
+        }
+        let class = class_of(len);
+        let next = std::mem::replace(&mut self.heads[class], block as u32);
+        self.links[block] = Link { len, previous: END, next };
+        if next != END {
+            self.links[next as usize].previous = block as u32;
+        }
+        self.classes[class / 64] |= 1 << (class % 64);
+        self.words |= 1 << (class / 64);
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, block: usize) {
+        let Link { len, previous, next } = self.links[block];
+        if next != END {
+            self.links[next as usize].previous = previous;
+        }
+        if previous != END {
+            self.links[previous as usize].next = next;
+            return;
+        }
+        let class = class_of(len);
+        self.heads[class] = next;
+        if next == END {
+            self.classes[class / 64] &= !(1 << (class % 64));
+            if self.classes[class / 64] == 0 {
+                self.words &= !(1 << (class / 64));
+            }
+        }
+    }
+
+    /// The length and number of a tight fit. Of the request's own class, whose blocks may be too
+    /// short, it looks at no more than `effort`.
+    #[inline]
+    pub(super) fn find(&self, len: u64, effort: usize) -> Option<(u64, usize)> {
+        let class = class_of(len);
+        let (mut best, mut at) = (None, self.heads[class]);
+        for _ in 0..effort {
+            let Some(link) = self.links.get(at as usize) else { break };
+            if link.len == len {
+                return Some((len, at as usize));
+            }
+            if link.len > len && best.is_none_or(|(tightest, _)| link.len < tightest) {
+                best = Some((link.len, at as usize));
+            }
+            at = link.next;
+        }
+        best.or_else(|| {
+            let block = self.heads[self.first_from(class + 1)?] as usize;
+            Some((self.links[block].len, block))
+        })
+    }
+
+    #[inline]
+    fn first_from(&self, class: usize) -> Option<usize> {
+        let mut word = class / 64;
+        let mut bits = self.classes[word] & u64::MAX << (class % 64);
+        if bits == 0 {
+            word = (self.words & u64::MAX << (word + 1)).trailing_zeros() as usize;
+            bits = *self.classes.get(word)?;
+        }
+        Some(64 * word + bits.trailing_zeros() as usize)
+    }
+}

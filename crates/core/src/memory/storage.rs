@@ -1,0 +1,161 @@
+//! One allocation from the pool, as a buffer's clones and slices share it.
+//!
+//! Making a record costs a `malloc` and four atomic counts, which is more than the pool's own work.
+//! So the last handle leaves its record with the pool, for the next buffer.
+
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering::Acquire, fence};
+
+use super::blocks::{BlockId, Taken};
+use super::{Points, Pool, Region, Uses};
+use crate::backend::{ALIGNMENT, DevicePtr};
+use crate::server::Lane;
+use crate::sync::Mutex;
+use crate::{Device, Result};
+
+/// None under loom, whose objects must not outlive their run.
+const MAX_SPARES: usize = if cfg!(streamfence_loom) { 0 } else { 256 };
+
+pub(crate) struct Storage {
+    pub(crate) uses: Mutex<Uses<Lane>>,
+    block: BlockId,
+    /// With the padding, since the next buffer at this address may reach into it. Empty in a spare.
+    whole: Region,
+    pub(crate) device: Device,
+}
+
+/// A counted reference to a [`Storage`]. The `Arc` never leaves this file, so there is no `Weak`.
+#[derive(Clone)]
+pub(crate) struct SharedStorage(ManuallyDrop<Arc<Storage>>);
+
+/// Records with no memory. They hold their device, so they are kept only while a stream does too.
+#[derive(Default)]
+pub(super) struct Spares {
+    records: Vec<Arc<Storage>>,
+    streams: usize,
+}
+
+impl Pool {
+    pub(crate) fn add_stream(&self) {
+        self.lock().spares.streams += 1;
+    }
+
+    pub(crate) fn remove_stream(&self) {
+        let mut state = self.lock();
+        state.spares.streams -= 1;
+        let records = (state.spares.streams == 0).then(|| mem::take(&mut state.spares.records));
+        drop(state);
+        drop(records);
+    }
+}
+
+impl SharedStorage {
+    /// Tells allocations apart, and orders their locks.
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *const Storage {
+        Arc::as_ptr(&self.0)
+    }
+
+    #[inline]
+    pub(crate) fn allocate(device: &Device, stream: u64, bytes: usize) -> Result<(Self, Region)> {
+        let mut region = Region { address: DevicePtr(0), bytes, owner: 0 };
+        if bytes == 0 {
+            return Ok((Self(ManuallyDrop::new(Storage::empty(device))), region));
+        }
+        let (taken, mut state) = device.server().pool.allocate(bytes, stream)?;
+        let Taken { id, address, inherited } = taken;
+        (region.address, region.owner) = (DevicePtr(address), state.serial());
+        let spare = state.spares.records.pop();
+        device.server().trace_memory(&state.stats);
+        drop(state);
+        let record = spare.unwrap_or_else(|| Storage::empty(device));
+        // SAFETY: a new or spare record has no other reference.
+        let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
+        storage.block = id;
+        storage.whole = Region { bytes: bytes.next_multiple_of(ALIGNMENT), ..region };
+        if !inherited.is_empty() {
+            *storage.uses.get_mut() = Uses::inheriting(storage.whole.range(), inherited);
+        }
+        Ok((Self(ManuallyDrop::new(record)), region))
+    }
+}
+
+impl Deref for SharedStorage {
+    type Target = Storage;
+
+    #[inline]
+    fn deref(&self) -> &Storage {
+        &self.0
+    }
+}
+
+impl Drop for SharedStorage {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let record = unsafe { ManuallyDrop::take(&mut self.0) };
+        if Arc::strong_count(&record) == 1 {
+            recycle(record);
+        }
+    }
+}
+
+/// Takes the only reference to a record.
+fn recycle(record: Arc<Storage>) {
+    // As in `Arc`'s own drop: whatever the other handles did comes first.
+    fence(Acquire);
+    // SAFETY: no other reference exists, and none can be made.
+    let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
+    let Some((block, len, unfinished)) = storage.vacate() else { return };
+    // SAFETY: the record keeps the server alive. Once it is a spare, a stream does, and that stream
+    // cannot go before the lock is released.
+    let server = unsafe { &*Arc::as_ptr(storage.device.server()) };
+    let mut state = server.pool.lock();
+    let awaited = state.release(block, len, unfinished);
+    server.trace_memory(&state.stats);
+    if state.spares.streams > 0 && (0..MAX_SPARES).contains(&state.spares.records.len()) {
+        state.spares.records.push(record);
+    }
+    drop(state);
+    awaited.inspect(|released| released.resolve(Ok(())));
+}
+
+impl Storage {
+    fn empty(device: &Device) -> Arc<Self> {
+        Arc::new(Self {
+            uses: Mutex::new(Uses::inheriting(0..0, Points::default())),
+            block: BlockId::default(),
+            whole: Region { address: DevicePtr(0), bytes: 0, owner: 0 },
+            device: device.clone(),
+        })
+    }
+
+    /// Empties the record. Gives the block to release, its size, and its unfinished uses.
+    #[inline]
+    fn vacate(&mut self) -> Option<(BlockId, usize, Points<Lane>)> {
+        let server = self.device.server();
+        if self.whole.bytes == 0 || !server.driver.origin.is_here() {
+            return None;
+        }
+        let unfinished = self.uses.get_mut().take_unfinished();
+        if unfinished.is_empty() {
+            server.pool.marks.clear(self.whole.range());
+        }
+        Some((self.block, mem::take(&mut self.whole.bytes), unfinished))
+    }
+}
+
+impl Drop for Storage {
+    /// Finds memory only if the last two handles went at once, and each saw the other.
+    fn drop(&mut self) {
+        if let Some((block, len, unfinished)) = self.vacate() {
+            let mut state = self.device.server().pool.lock();
+            let awaited = state.release(block, len, unfinished);
+            self.device.server().trace_memory(&state.stats);
+            drop(state);
+            awaited.inspect(|released| released.resolve(Ok(())));
+        }
+    }
+}
