@@ -1,5 +1,7 @@
 //! Timers and timed fences, against kernels' own readings of the clock.
 
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use streamfence_core::Timer;
@@ -15,6 +17,7 @@ scenarios![
     time_is_measured_across_streams.slow(),
     a_first_replay_is_timed_without_the_building_of_its_graph.slow(),
     a_timer_with_no_work_resolves,
+    a_timed_fence_resolves_after_the_fence_before_it,
     a_failed_stream_gives_its_failure_and_no_time,
     a_refused_stamp_fails_only_the_measurement,
     a_shutdown_resolves_open_timers,
@@ -123,6 +126,26 @@ fn a_first_replay_is_timed_without_the_building_of_its_graph(cx: &Context) -> Ou
         let time = stream.time(|stream| graph.launch(stream).map(drop))?;
         Ok((time.wait_sync()?, first.until(&last, &stream)?))
     })
+}
+
+fn a_timed_fence_resolves_after_the_fence_before_it(cx: &Context) -> Outcome {
+    /// A waker runs within the resolution, so it sees their order.
+    struct Witness(Fence, mpsc::Sender<Result<bool>>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Self>) {
+            self.1.send(self.0.is_complete()).unwrap();
+        }
+    }
+    let rig = open_timed(cx, Config::default())?;
+    let ([stream], (sender, seen)) = (rig.streams(), mpsc::channel());
+    let gate = Gate::on_host(&stream)?;
+    stream.zeros::<u32>(LEN)?;
+    let waker = Waker::from(Arc::new(Witness(stream.fence(), sender)));
+    let mut later = std::pin::pin!(stream.timed_fence()?.fence().into_future());
+    assert!(later.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+    gate.open();
+    assert!(receive(&seen)?, "the earlier fence was still open");
+    Ok(())
 }
 
 fn a_timer_with_no_work_resolves(cx: &Context) -> Outcome {

@@ -81,6 +81,7 @@ impl Issuer {
                 self.receive();
             }
             if self.is_at_timed_fence() {
+                self.place_fences_before_stamp()?;
                 self.issue()?;
             }
             self.place_fences()?;

@@ -85,6 +85,19 @@ impl Issuer {
         matches!(self.backlog.front(), Some(Command { op: Op::Mark(_, Role::End), .. }))
     }
 
+    /// The fences right before a timed fence share its event, and must still resolve first.
+    pub(super) fn place_fences_before_stamp(&mut self) -> Result<()> {
+        while let Some((number, fence)) = self.next_fence(self.flight.issued()) {
+            self.observe_fence(&fence);
+            if number == self.flight.issued() {
+                self.flight.attach_next(fence, self.failure.clone());
+            } else {
+                self.flight.attach(number, fence, self.failure.clone())?;
+            }
+        }
+        Ok(())
+    }
+
     fn trace(&mut self) {
         let (server, Command { op, site }) = (&self.lane.server, &self.backlog[0]);
         let number = self.flight.issued() + 1;
