@@ -1,0 +1,103 @@
+//! The interpreter's buffers: one cell for each element, and the rule for failure.
+
+use std::collections::HashMap;
+
+use super::program::{Name, Names, Slice, Work};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Value(u64),
+    /// Never written, or made from something that was not.
+    Arbitrary,
+    /// Failed work was to write it. Work that reads several marks may name any of their causes.
+    Marked(Names),
+}
+
+impl Cell {
+    pub fn value(self) -> Option<u64> {
+        if let Self::Value(value) = self { Some(value) } else { None }
+    }
+}
+
+#[derive(Default)]
+pub struct Memory(HashMap<Name, Vec<Cell>>);
+
+/// One command. It is skipped as a whole if its stream has failed or it reads a mark.
+pub struct Command<'a> {
+    memory: &'a mut Memory,
+    marks_read: Names,
+    written: Vec<Slice>,
+}
+
+impl Memory {
+    pub fn allocate(&mut self, name: Name, len: usize) {
+        self.0.insert(name, vec![Cell::Arbitrary; len]);
+    }
+
+    pub fn cells(&self, name: Name) -> &[Cell] {
+        &self.0[&name]
+    }
+
+    /// Runs one command on a stream with this failure.
+    pub fn command<T>(&mut self, failure: &mut Names, body: impl FnOnce(&mut Command) -> T) -> T {
+        let mut command = Command { memory: self, marks_read: 0, written: Vec::new() };
+        let result = body(&mut command);
+        if *failure == 0 {
+            *failure = command.marks_read;
+        }
+        if *failure != 0 {
+            for slice in command.written {
+                self.slice(slice).fill(Cell::Marked(*failure));
+            }
+        }
+        result
+    }
+
+    fn slice(&mut self, slice: Slice) -> &mut [Cell] {
+        &mut self.0.get_mut(&slice.buffer).expect("it was allocated")[slice.range()]
+    }
+}
+
+impl Command<'_> {
+    pub fn read(&mut self, from: Slice) -> Vec<Option<u64>> {
+        let cells = self.memory.slice(from);
+        for cell in &*cells {
+            if let Cell::Marked(causes) = cell {
+                self.marks_read |= causes;
+            }
+        }
+        cells.iter().map(|cell| cell.value()).collect()
+    }
+
+    pub fn write(&mut self, to: Slice, values: impl IntoIterator<Item = Option<u64>>) {
+        for (cell, value) in self.memory.slice(to).iter_mut().zip(values) {
+            *cell = value.map_or(Cell::Arbitrary, Cell::Value);
+        }
+        self.written.push(to);
+    }
+
+    pub fn run(&mut self, work: &Work) {
+        match *work {
+            Work::Launch { to, from, formula } => {
+                let input = self.read(from);
+                let old = if formula.mixes { self.read(to) } else { vec![Some(0); to.len] };
+                let new = old.iter().enumerate().map(|(index, old)| {
+                    let input = index.checked_rem(from.len).map_or(Some(0), |at| input[at]);
+                    Some(formula.apply(index, (*old)?, input?))
+                });
+                self.write(to, new);
+            }
+            Work::Copy { to, from } => {
+                let values = self.read(from);
+                self.write(to, values);
+            }
+            Work::Fill { to, value } => self.write(to, std::iter::repeat(Some(value))),
+            Work::Rows { to, from, count, strides } => {
+                for row in 0..count {
+                    let (to, from) = (to.row(row, strides[0]), from.row(row, strides[1]));
+                    self.run(&Work::Copy { to, from });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The model test: random programs must give the bytes and errors of a sequential interpreter.
+//!
+//! [`generate`] makes a [`program`], [`interpret`] says what each line must give, [`execute`] runs
+//! it on real threads and devices, and [`shrink`] cuts a failure down.
+
+mod execute;
+mod generate;
+mod interpret;
+mod memory;
+mod program;
+mod shrink;
+mod submit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use fastrand::Rng;
+
+use crate::rig::{Factory, PATIENCE};
+use execute::{Stage, execute};
+use interpret::Step;
+use program::{DEVICES, Program, Setup};
+
+/// A candidate gets this many runs to show the failure.
+const TRIES: usize = 30;
+const PATIENCE_WHILE_SHRINKING: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 1000)]
+    programs: u64,
+    /// Whether launches go out in batches. With both values, each program runs both ways.
+    #[arg(long, value_delimiter = ',', default_values_t = [true, false])]
+    batching: Vec<bool>,
+    /// The second device of each program, if it is not another server on the first.
+    #[arg(long)]
+    second_device: Option<String>,
+    /// How many programs run at once, each on servers of its own.
+    #[arg(long, default_value_t = 2)]
+    jobs: usize,
+    /// The longest time to spend on shrinking a failure.
+    #[arg(long, default_value_t = 30)]
+    shrink_seconds: u64,
+}
+
+/// What the runs have exercised.
+#[derive(Default)]
+struct Tally {
+    lines: AtomicU64,
+    errors: AtomicU64,
+    elements: AtomicU64,
+    launches: AtomicU64,
+    batched: AtomicU64,
+}
+
+pub fn run(device: &str, seed: u64, options: &Options) -> anyhow::Result<()> {
+    let second = options.second_device.as_deref().unwrap_or(device);
+    let factories = [Factory::new(device)?, Factory::new(second)?];
+    for &batching in &options.batching {
+        let (start, tally) = (Instant::now(), Tally::default());
+        let (next, failed) = (AtomicU64::new(0), AtomicBool::new(false));
+        let job = || {
+            let mut theatre = Theatre { factories: &factories, batching, stages: Vec::new() };
+            while let number = next.fetch_add(1, Relaxed)
+                && number < options.programs
+                && !failed.load(Relaxed)
+            {
+                let seed = seed.wrapping_add(number);
+                let (program, mut timing) = (generate::program(seed), Rng::with_seed(!seed));
+                let steps = interpret::interpret(&program).into();
+                match theatre.play(program.setup, &steps, &mut timing, PATIENCE) {
+                    Ok(()) => tally.count(&steps),
+                    Err(_) if failed.swap(true, Relaxed) => return Ok(()),
+                    Err(error) => {
+                        eprintln!(
+                            "the program of --seed {seed} --batching {batching} failed: {error:#}"
+                        );
+                        bail!(theatre.explain(program, &mut timing, options.shrink_seconds, error));
+                    }
+                }
+            }
+            theatre.close(&tally)
+        };
+        thread::scope(|scope| {
+            let jobs: Vec<_> = (0..options.jobs.max(1)).map(|_| scope.spawn(job)).collect();
+            jobs.into_iter().try_for_each(|job| job.join().expect("the job does not panic"))
+        })?;
+        let [lines, errors, elements, launches, batched] =
+            [tally.lines, tally.errors, tally.elements, tally.launches, tally.batched]
+                .map(AtomicU64::into_inner);
+        println!(
+            "model: {} programs agree on {} and {} with batching {}, in {:.1?}: {lines} lines, \
+             {errors} errors, {elements} elements, {launches} launches, {batched} of them batched",
+            options.programs,
+            factories[0].spec,
+            factories[1].spec,
+            if batching { "on" } else { "off" },
+            start.elapsed()
+        );
+        ensure!(options.programs < 200 || (batched > 0) == batching, "batching was not as asked");
+    }
+    Ok(())
+}
+
+impl Tally {
+    fn count(&self, steps: &[Step]) {
+        let (failing, passing): (Vec<_>, Vec<_>) =
+            steps.iter().map(|step| &step.expected).partition(|expected| expected.causes != 0);
+        let elements = passing.iter().flat_map(|expected| expected.values.iter().flatten()).count();
+        self.lines.fetch_add(steps.len() as u64, Relaxed);
+        self.errors.fetch_add(failing.len() as u64, Relaxed);
+        self.elements.fetch_add(elements as u64, Relaxed);
+    }
+}
+
+/// One job's stages. They last from one program to the next, with their pools, chains and events.
+struct Theatre<'a> {
+    factories: &'a [Factory; DEVICES],
+    batching: bool,
+    stages: Vec<(Setup, Arc<Stage>)>,
+}
+
+impl Theatre<'_> {
+    fn play(
+        &mut self,
+        setup: Setup,
+        steps: &Arc<[Step]>,
+        timing: &mut Rng,
+        patience: Duration,
+    ) -> anyhow::Result<()> {
+        let stage = match self.stages.iter().position(|(known, _)| *known == setup) {
+            Some(index) => self.stages.swap_remove(index).1,
+            None => Arc::new(Stage::new(self.factories, setup, self.batching)?),
+        };
+        // After a failure the stage is in doubt, so it does not go back.
+        execute(&stage, steps, timing, patience)?;
+        self.stages.push((setup, stage));
+        Ok(())
+    }
+
+    fn explain(
+        &mut self,
+        program: Program,
+        timing: &mut Rng,
+        seconds: u64,
+        mut error: anyhow::Error,
+    ) -> String {
+        let start = Instant::now();
+        let small = shrink::shrink(program, |candidate| {
+            let steps = interpret::interpret(candidate).into();
+            let mut tries = (0..TRIES).take_while(|_| start.elapsed().as_secs() < seconds);
+            let failure = tries.find_map(|_| {
+                self.play(candidate.setup, &steps, timing, PATIENCE_WHILE_SHRINKING).err()
+            });
+            failure.map(|failure| error = failure).is_some()
+        });
+        format!("{error:#}\nin a program of {small}")
+    }
+
+    fn close(self, tally: &Tally) -> anyhow::Result<()> {
+        let rigs: Vec<_> =
+            self.stages.into_iter().flat_map(|(_, stage)| stage.rigs.clone()).collect();
+        rigs.into_iter().try_for_each(|rig| {
+            let stats = rig.device.stats();
+            tally.launches.fetch_add(stats.launches, Relaxed);
+            tally.batched.fetch_add(stats.batched_launches, Relaxed);
+            rig.close()
+        })
+    }
+}

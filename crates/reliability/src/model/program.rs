@@ -1,0 +1,261 @@
+//! The language of the random programs.
+//!
+//! Whatever a line makes has that line's name. A line that names something missing is left out, so
+//! any part of a program is a program too, which is what shrinking needs.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::rig::Formula;
+
+pub const DEVICES: usize = 2;
+pub const STREAMS_PER_DEVICE: usize = 3;
+pub const STREAMS: usize = DEVICES * STREAMS_PER_DEVICE;
+pub const THREADS: usize = 3;
+pub const BRANCHES: usize = 3;
+
+pub type Name = usize;
+
+/// A set of names. Only the checks added at a program's end have names too high for it.
+pub type Names = u128;
+
+pub fn only(name: Name) -> Names {
+    1u128.checked_shl(name as u32).unwrap_or(0)
+}
+
+pub fn each(names: Names) -> impl Iterator<Item = Name> {
+    (0..Names::BITS as usize).filter(move |name| names >> name & 1 == 1)
+}
+
+pub fn device_of(stream: usize) -> usize {
+    stream / STREAMS_PER_DEVICE
+}
+
+#[derive(Clone)]
+pub struct Program {
+    pub setup: Setup,
+    pub lines: Vec<Line>,
+}
+
+/// How the devices are configured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    Plain,
+    /// Queues so short that submitters block, and most uploads go in chunks.
+    Cramped,
+    /// One server thread, which never spins.
+    Sleepy,
+    Traced,
+    Debug,
+}
+
+#[derive(Clone, Debug)]
+pub struct Line {
+    pub name: Name,
+    pub thread: usize,
+    pub op: Op,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Alloc {
+        stream: usize,
+        len: usize,
+        init: Init,
+    },
+    /// Of a buffer or a graph.
+    Drop(Name),
+    Run {
+        stream: usize,
+        work: Work,
+        times: usize,
+    },
+    Write {
+        stream: usize,
+        to: Slice,
+        via: Via,
+    },
+    Read {
+        stream: usize,
+        from: Slice,
+        via: Via,
+    },
+    /// A download whose result is dropped.
+    Discard {
+        stream: usize,
+        from: Slice,
+    },
+    /// A copy onto itself, which the call refuses.
+    Misuse {
+        stream: usize,
+        slice: Slice,
+    },
+    Task {
+        stream: usize,
+        ending: Ending,
+        nap_micros: u32,
+    },
+    /// A manual fence. It resolves at its `Open`, or when nothing else moves.
+    Gate(Ending),
+    Open(Name),
+    Fence {
+        stream: usize,
+        timed: bool,
+    },
+    /// A fence that is dropped at once.
+    Glance(usize),
+    Recover(usize),
+    /// Takes a fence, drops the stream, and makes another.
+    Reopen(usize),
+    All(Vec<Name>),
+    Any(Vec<Name>),
+    Follow {
+        stream: usize,
+        fence: Name,
+    },
+    Wait {
+        fence: Name,
+        by_callback: bool,
+    },
+    /// Each piece of work is on a branch.
+    Record {
+        device: usize,
+        nodes: Vec<(usize, Work)>,
+    },
+    Replay {
+        stream: usize,
+        graph: Name,
+    },
+    Prepare {
+        stream: usize,
+        graph: Name,
+    },
+    /// Changes the first launch that mixes.
+    SetKey {
+        graph: Name,
+        key: u64,
+    },
+    Replace {
+        graph: Name,
+        old: Name,
+        new: Name,
+    },
+    Trim(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Init {
+    Nothing,
+    WhenFree,
+    Zeros,
+    Slice,
+    Vec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    Slice,
+    Vec,
+    Pinned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Pass,
+    Fail,
+    /// A task panics, and a signal is dropped.
+    Abrupt,
+}
+
+/// What a stream can run and a graph can record.
+#[derive(Clone, Debug)]
+pub enum Work {
+    Launch {
+        to: Slice,
+        from: Slice,
+        formula: Formula,
+    },
+    Copy {
+        to: Slice,
+        from: Slice,
+    },
+    Fill {
+        to: Slice,
+        value: u64,
+    },
+    /// Each slice is the first of its side's rows.
+    Rows {
+        to: Slice,
+        from: Slice,
+        count: usize,
+        strides: [usize; 2],
+    },
+}
+
+impl Work {
+    /// All that is written and read, with any gaps.
+    pub fn extents(&self) -> (Slice, Option<Slice>) {
+        match *self {
+            Self::Launch { to, from, .. } | Self::Copy { to, from } => (to, Some(from)),
+            Self::Fill { to, .. } => (to, None),
+            Self::Rows { to, from, count, strides } => {
+                let extent =
+                    |row: Slice, stride| Slice { len: (count - 1) * stride + row.len, ..row };
+                (extent(to, strides[0]), Some(extent(from, strides[1])))
+            }
+        }
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = Name> + use<> {
+        let (to, from) = self.extents();
+        [Some(to), from].into_iter().flatten().map(|slice| slice.buffer)
+    }
+
+    pub fn rename(&mut self, old: Name, new: Name) {
+        let (to, from) = match self {
+            Self::Launch { to, from, .. }
+            | Self::Copy { to, from }
+            | Self::Rows { to, from, .. } => (to, Some(from)),
+            Self::Fill { to, .. } => (to, None),
+        };
+        for slice in [Some(to), from].into_iter().flatten().filter(|slice| slice.buffer == old) {
+            slice.buffer = new;
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Slice {
+    pub buffer: Name,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Slice {
+    pub fn range(self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    pub fn row(self, index: usize, stride: usize) -> Self {
+        Self { start: self.start + index * stride, ..self }
+    }
+}
+
+impl fmt::Debug for Slice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{}[{:?}]", self.buffer, self.range())
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{} on thread {}: {:?}", self.name, self.thread, self.op)
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} lines, with the setup {:?}", self.lines.len(), self.setup)?;
+        self.lines.iter().try_for_each(|line| write!(f, "\n  {line}"))
+    }
+}
