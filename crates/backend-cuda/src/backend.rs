@@ -4,8 +4,8 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream, StridedCopies, Timing,
+    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
+    Pattern, RawEvent, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -194,6 +194,10 @@ unsafe impl ComputeBackend for CudaBackend {
     }
 
     fn timing(&self) -> Option<&dyn Timing> {
+        Some(&self.context)
+    }
+
+    fn interop(&self) -> Option<&dyn Interop> {
         Some(&self.context)
     }
 

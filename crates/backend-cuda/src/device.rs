@@ -85,6 +85,7 @@ fn describe(api: &Api, index: usize, device: CUdevice) -> Result<DeviceInfo> {
         as usize;
     info.capabilities.batching = true;
     info.capabilities.timing = true;
+    info.capabilities.interop = true;
     info.capabilities.checks_arguments = api.tells_parameters();
     Ok(info)
 }
@@ -145,6 +146,16 @@ impl Context {
         DRIVER.check()?;
         let _pushed = if ATTACHED.get() == self.handle { None } else { self.push()? };
         Ok(calls(self.api)?)
+    }
+
+    /// Runs other libraries' code, which may replace the current context, on top of the thread's own.
+    pub(crate) fn with_own_frame(&self, calls: impl FnOnce()) -> Result<()> {
+        DRIVER.check()?;
+        // SAFETY: the context is retained.
+        unsafe { self.api.cuCtxPushCurrent_v2(self.handle) }?;
+        let _pushed = Pushed(self.api);
+        calls();
+        Ok(())
     }
 
     fn push(&self) -> Result<Option<Pushed>, Status> {

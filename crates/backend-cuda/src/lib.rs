@@ -23,6 +23,7 @@ mod device;
 mod event;
 mod graph;
 mod image;
+mod interop;
 mod memory;
 mod module;
 mod status;

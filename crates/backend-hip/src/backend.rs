@@ -229,6 +229,10 @@ unsafe impl ComputeBackend for HipBackend {
         Some(&self.context)
     }
 
+    fn interop(&self) -> Option<&dyn Interop> {
+        Some(&self.context)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.context.info.capabilities.batching.then_some(&self.context)
     }

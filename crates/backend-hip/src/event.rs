@@ -7,7 +7,7 @@
 
 use cubecl_hip_sys::{hipEvent_t, hipEventBlockingSync, hipEventDisableTiming};
 use streamfence_core::backend::support::written;
-use streamfence_core::backend::{EventKind, RawStream};
+use streamfence_core::backend::{EventHandle, EventKind, RawStream};
 
 use crate::api::Api;
 use crate::status::{NOT_READY, Status};
@@ -28,6 +28,14 @@ impl Event {
         let bed = (kind != EventKind::Polled).then(|| create(hipEventBlockingSync)).transpose();
         // SAFETY: nobody else has seen the event.
         Ok(Self { polled, bed: bed.inspect_err(|_| _ = unsafe { api.hipEventDestroy(polled) })? })
+    }
+
+    pub(crate) unsafe fn adopt(event: EventHandle) -> Self {
+        Self { polled: event.as_ptr(), bed: None }
+    }
+
+    pub(crate) fn handle(&self) -> EventHandle {
+        EventHandle::from_ptr(self.polled)
     }
 
     #[inline]

@@ -24,6 +24,7 @@ mod device;
 mod event;
 mod graph;
 mod image;
+mod interop;
 mod memory;
 mod module;
 mod status;

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use crate::backend::ALIGNMENT;
 use crate::memory::{Mode, Region, SharedStorage};
+use crate::native::AdoptedMemory;
 use crate::server::Lane;
 use crate::{BufferArg, Device, Error, Result};
 
@@ -51,6 +52,12 @@ impl<T: Pod> Buffer<T> {
         let bytes = size_of_elements::<T>(len)?;
         let (storage, region) = SharedStorage::allocate(device, lane.id, bytes)?;
         Ok(Self { storage, region, len, element: PhantomData })
+    }
+
+    /// The memory must hold `len` elements exactly.
+    pub(crate) fn adopt(device: &Device, memory: AdoptedMemory, len: usize) -> Self {
+        let (storage, region) = SharedStorage::adopt(device, memory);
+        Self { storage, region, len, element: PhantomData }
     }
 }
 

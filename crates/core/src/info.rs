@@ -103,4 +103,6 @@ pub struct Capabilities {
     pub rust_kernels: bool,
     /// The device's clock can be read, for timers and traces.
     pub timing: bool,
+    /// Streams and events can be shared with other users of the driver.
+    pub interop: bool,
 }

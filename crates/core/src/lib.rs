@@ -25,6 +25,7 @@ mod fence;
 mod graph;
 mod helpers;
 mod info;
+mod interop;
 mod loan;
 mod memory;
 #[cfg(streamfence_loom)]
@@ -44,7 +45,7 @@ mod timing;
 mod trace;
 
 pub use args::{Args, BufferArg, KernelArg, KernelArgs};
-pub use backend::ComputeBackend;
+pub use backend::{ComputeBackend, DevicePtr, EventHandle, StreamHandle};
 pub use buffer::Buffer;
 pub use cache::CacheStats;
 pub use config::{Config, WaitPolicy};
@@ -53,6 +54,7 @@ pub use error::{Backtrace, BoxError, Error, ErrorKind, Result};
 pub use fence::{Fence, FenceFuture, Signal};
 pub use graph::{Graph, Node, Recording};
 pub use info::{Capabilities, DeviceInfo, Limits};
+pub use interop::{NativeCall, SharedEvent};
 pub use memory::MemoryStats;
 pub use module::{Kernel, Module};
 pub use options::{CompileOptions, LaunchConfig, StreamFlags, StreamOptions};

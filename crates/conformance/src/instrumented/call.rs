@@ -56,6 +56,15 @@ calls! {
     UploadGraph "upload_graph",
     LaunchGraph "launch_graph",
     DestroyGraph "destroy_graph",
+    AdoptMemory "adopt_memory",
+    DisownMemory "disown_memory",
+    Enter "enter",
+    StreamHandle "stream_handle",
+    EventHandle "event_handle",
+    AdoptStream "adopt_stream",
+    DisownStream "disown_stream",
+    AdoptEvent "adopt_event",
+    DisownEvent "disown_event",
 }
 
 /// A kind of object that a back end makes and the server must destroy.

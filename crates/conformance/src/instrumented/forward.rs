@@ -4,8 +4,8 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, KernelInfo, Launch, Pattern,
-    RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
+    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
+    Pattern, RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -117,6 +117,22 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
         let remove = |l: &mut Ledger| l.remove_allocation(Object::Memory, memory.0, bytes);
         // SAFETY: it was a whole live allocation, and our caller promises that it is idle.
         self.destroy(Call::Free, remove, |()| unsafe { self.inner.free(memory, bytes) })
+    }
+
+    unsafe fn adopt_memory(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        self.enter(Call::AdoptMemory, |_| require(bytes > 0, "the size is zero"))?;
+        // SAFETY: passed on from our caller.
+        unsafe { self.inner.adopt_memory(memory, bytes) }?;
+        self.ledger(|ledger| ledger.adopt_memory(memory.0, bytes));
+        Ok(())
+    }
+
+    unsafe fn disown_memory(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        let remove = |ledger: &mut Ledger| ledger.disown_memory(memory.0, bytes);
+        // SAFETY: the memory was adopted.
+        self.destroy(Call::DisownMemory, remove, |()| unsafe {
+            self.inner.disown_memory(memory, bytes)
+        })
     }
 
     fn available_memory(&self) -> Result<usize> {
@@ -264,6 +280,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
 
     fn timing(&self) -> Option<&dyn Timing> {
         self.inner.timing().map(|_| self as &dyn Timing)
+    }
+
+    fn interop(&self) -> Option<&dyn Interop> {
+        self.inner.interop().map(|_| self as _)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

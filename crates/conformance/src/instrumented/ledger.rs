@@ -18,6 +18,8 @@ pub(super) struct Entry {
     pub(super) sleepable: bool,
     /// An event or a stamp that has been recorded.
     pub(super) recorded: bool,
+    /// A stream or an event that is someone else's.
+    pub(super) adopted: bool,
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,
     /// What each node of a graph needs.
@@ -38,6 +40,8 @@ pub(super) struct Ledger {
     kernels: HashMap<u64, (u64, u64)>,
     /// The size of each allocation, by kind and address.
     allocations: BTreeMap<(Object, u64), usize>,
+    /// Adopted memory, which may overlap.
+    guests: Vec<(u64, usize)>,
     counts: BTreeMap<Object, Count>,
 }
 
@@ -65,6 +69,7 @@ impl Ledger {
             inner,
             sleepable: false,
             recorded: false,
+            adopted: false,
             nodes: Vec::new(),
             needs: Vec::new(),
         };
@@ -93,7 +98,18 @@ impl Ledger {
     }
 
     pub(super) fn remove(&mut self, kind: Object, id: u64) -> Checked<u64> {
-        let inner = self.get(kind, id)?.inner;
+        self.remove_as(kind, id, false)
+    }
+
+    pub(super) fn disown(&mut self, kind: Object, id: u64) -> Checked<u64> {
+        self.remove_as(kind, id, true)
+    }
+
+    fn remove_as(&mut self, kind: Object, id: u64, as_adopted: bool) -> Checked<u64> {
+        let &mut Entry { inner, adopted, .. } = self.get(kind, id)?;
+        if adopted != as_adopted {
+            return Err(format!("{kind:?} {id} is {}adopted", if adopted { "" } else { "not " }));
+        }
         self.entries.remove(&id);
         if kind == Object::Module {
             self.kernels.retain(|_, (module, _)| *module != id);
@@ -136,20 +152,31 @@ impl Ledger {
         Ok(())
     }
 
+    pub(super) fn adopt_memory(&mut self, address: u64, bytes: usize) {
+        self.guests.push((address, bytes));
+        self.count_up(Object::Memory);
+    }
+
+    pub(super) fn disown_memory(&mut self, address: u64, bytes: usize) -> Checked {
+        let index = self.guests.iter().position(|guest| *guest == (address, bytes));
+        self.guests.swap_remove(index.ok_or_else(|| format!("{address:#x} is not adopted"))?);
+        self.counts.entry(Object::Memory).or_default().live -= 1;
+        Ok(())
+    }
+
     pub(super) fn range(&self, kind: Object, address: u64, bytes: usize) -> Checked {
         if bytes == 0 {
             return Err("the size is zero".into());
         }
-        match self.allocations.range((kind, 0)..=(kind, address)).next_back() {
-            Some((&(_, start), &size))
-                if (address - start).saturating_add(bytes as u64) <= size as u64 =>
-            {
-                Ok(())
-            }
-            _ => {
-                Err(format!("{bytes} bytes of {kind:?} at {address:#x} are in no live allocation"))
-            }
+        let own = self.allocations.range((kind, 0)..=(kind, address)).next_back();
+        let guests = self.guests.iter().copied().filter(|_| kind == Object::Memory);
+        let holds = |(start, size): (u64, usize)| {
+            start <= address && (address - start).saturating_add(bytes as u64) <= size as u64
+        };
+        if own.map(|(&(_, start), &size)| (start, size)).into_iter().chain(guests).any(holds) {
+            return Ok(());
         }
+        Err(format!("{bytes} bytes of {kind:?} at {address:#x} are in no live allocation"))
     }
 
     fn count_up(&mut self, kind: Object) {

@@ -4,6 +4,7 @@ mod call;
 mod chains;
 mod forward;
 mod graphs;
+mod interop;
 mod ledger;
 mod probe;
 mod strided;

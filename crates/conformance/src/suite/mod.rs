@@ -3,6 +3,7 @@
 //! Besides its own assertions, each must end with its devices torn down, every native object
 //! destroyed once, no dead handle used, and no panic on any thread.
 
+mod adoption;
 mod algorithms;
 mod allocating;
 mod batching;
@@ -32,6 +33,7 @@ mod lifetime;
 mod logging;
 mod marks;
 mod memory;
+mod native_calls;
 mod order;
 mod pinned;
 mod staging;
@@ -71,6 +73,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         strided::SCENARIOS,
         graphs::SCENARIOS,
         graph_changes::SCENARIOS,
+        native_calls::SCENARIOS,
+        adoption::SCENARIOS,
         lifetime::SCENARIOS,
         timing::SCENARIOS,
         traces::SCENARIOS,

@@ -37,6 +37,8 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn destroy_event(event: RawEvent) -> Result<()>;
         fn allocate(bytes: usize) -> Result<DevicePtr>;
         [unsafe] fn free(memory: DevicePtr, bytes: usize) -> Result<()>;
+        [unsafe] fn adopt_memory(memory: DevicePtr, bytes: usize) -> Result<()>;
+        [unsafe] fn disown_memory(memory: DevicePtr, bytes: usize) -> Result<()>;
         fn available_memory() -> Result<usize>;
         fn allocate_pinned(bytes: usize) -> Result<NonNull<u8>>;
         [unsafe] fn free_pinned(memory: NonNull<u8>, bytes: usize) -> Result<()>;
@@ -53,6 +55,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn unload_module(module: RawModule) -> Result<()>;
         [unsafe] fn launch(stream: RawStream, launch: Launch<'_>) -> Result<()>;
         fn timing() -> Option<&dyn Timing>;
+        fn interop() -> Option<&dyn super::Interop>;
         fn chains() -> Option<&dyn Chains>;
     }
 }

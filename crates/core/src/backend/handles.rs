@@ -1,4 +1,4 @@
-//! Names for a driver's objects. They own nothing, and only their back end knows what they mean.
+//! Names for a driver's objects. They own nothing, and only its back end knows what a `Raw` one means.
 
 macro_rules! handles {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
@@ -40,4 +40,8 @@ handles! {
     RawGraph;
     /// An address in device memory, as a kernel sees it. Adding to it moves that many bytes.
     DevicePtr;
+    /// A stream as the driver names it: a `CUstream` or a `hipStream_t`.
+    StreamHandle;
+    /// An event as the driver names it: a `CUevent` or a `hipEvent_t`.
+    EventHandle;
 }

@@ -8,6 +8,7 @@ mod chains;
 mod fingerprint;
 mod graphs;
 mod handles;
+mod interop;
 mod launch;
 mod source;
 mod strided;
@@ -21,8 +22,10 @@ pub use chains::Chains;
 pub use fingerprint::Fingerprint;
 pub use graphs::{GraphNode, Graphs, Work};
 pub use handles::{
-    DevicePtr, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStamp, RawStream,
+    DevicePtr, EventHandle, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStamp,
+    RawStream, StreamHandle,
 };
+pub use interop::Interop;
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use source::clean_source;
 pub use strided::{Copy2d, StridedCopies};
@@ -153,6 +156,19 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
     /// Hands a whole allocation back to the system. Should not wait for running kernels.
     unsafe fn free(&self, memory: DevicePtr, bytes: usize) -> Result<()>;
 
+    /// Announces that the server will use memory that someone else allocated. It may overlap memory
+    /// that is known already.
+    unsafe fn adopt_memory(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        let _ = (memory, bytes);
+        Ok(())
+    }
+
+    /// Undoes one [`adopt_memory`](Self::adopt_memory), after the last use has finished.
+    unsafe fn disown_memory(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        let _ = (memory, bytes);
+        Ok(())
+    }
+
     /// The driver's figure for the device's free memory, in bytes.
     fn available_memory(&self) -> Result<usize>;
 
@@ -249,6 +265,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
     /// The device's clock, if it can be read. Without, there are no timers, and a trace has only the
     /// host's times.
     fn timing(&self) -> Option<&dyn Timing> {
+        None
+    }
+
+    /// The driver's own streams and events, if other libraries can share them.
+    fn interop(&self) -> Option<&dyn Interop> {
         None
     }
 

@@ -8,7 +8,7 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::task::Waker;
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use slab::Slab;
@@ -256,6 +256,24 @@ impl Fence {
     /// Wakes `waker` when the fence reaches `stage`, which may be now.
     pub(crate) fn wake_at(&self, stage: Stage, waker: Waker) -> Listening {
         Listening::new(self.clone(), Listener::Waker(waker, stage))
+    }
+
+    /// A fence that passes when this one reaches `stage`.
+    pub(crate) fn reaching(&self, stage: Stage) -> Fence {
+        struct Relay {
+            reached: Fence,
+            /// The server skips a fence that nobody holds.
+            _held: Fence,
+        }
+        impl Wake for Relay {
+            fn wake(self: Arc<Self>) {
+                self.reached.resolve(Ok(()));
+            }
+        }
+        let reached = Fence::new(None, self.0.spin);
+        let relay = Arc::new(Relay { reached: reached.clone(), _held: self.clone() });
+        self.listen(Listener::Waker(relay.into(), stage));
+        reached
     }
 
     /// Keeps a group's members held until the group resolves or is dropped.

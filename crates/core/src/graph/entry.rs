@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::{Pattern, Work};
 use crate::buffer::Access;
 use crate::error::Site;
+use crate::interop::Closure;
 use crate::memory::{Mode, Region, SharedStorage};
 use crate::server::Step;
 use crate::{Args, BufferArg, Error, Kernel, LaunchConfig, Result};
@@ -56,6 +57,7 @@ pub(super) enum Action {
     Launch { kernel: Kernel, config: LaunchConfig, operands: Vec<Operand> },
     Copy { to: Held, from: Held },
     Fill { to: Held, pattern: Pattern },
+    Native { closure: Arc<Closure>, buffers: Vec<Held> },
 }
 
 impl Action {
@@ -68,6 +70,7 @@ impl Action {
                 .collect(),
             Self::Copy { to, from } => [from, to].into_iter().collect(),
             Self::Fill { to, .. } => [to].into_iter().collect(),
+            Self::Native { buffers, .. } => buffers.iter().collect(),
         }
     }
 
@@ -83,6 +86,7 @@ impl Action {
                 })
             }
             Self::Fill { to, .. } => change(to),
+            Self::Native { buffers, .. } => buffers.iter_mut().try_for_each(change),
             Self::Copy { to, from } => {
                 change(to).and(change(from))?;
                 if to.region.address.0.abs_diff(from.region.address.0) < to.region.bytes as u64 {
@@ -105,6 +109,10 @@ impl Action {
                     }
                 }
                 return Arc::new(Step::launch(kernel.raw(), *config, args.packed, site));
+            }
+            Self::Native { closure, buffers } => {
+                let accesses = buffers.iter().map(|held| (held.region, held.mode)).collect();
+                return Arc::new(Step::native(Arc::clone(closure), accesses, site));
             }
             Self::Copy { to: Held { region: to, .. }, from } => {
                 Work::Copy { to: to.address, from: from.region.address, bytes: to.bytes }

@@ -9,6 +9,7 @@ use super::entry::{Action, Entry, Held, Operand};
 use crate::backend::Pattern;
 use crate::buffer::Access;
 use crate::error::Site;
+use crate::interop::Closure;
 use crate::memory::{Mode, Region};
 use crate::process::Origin;
 use crate::server::Lane;
@@ -17,8 +18,8 @@ use crate::{Args, Device, Error, Fence, Kernel, LaunchConfig, Result, Stream};
 
 /// A [`Graph`] in the making, from [`Device::record`].
 ///
-/// Its streams record launches, copies and fills and run nothing, so code written for a [`Stream`]
-/// can be recorded as it is. Work on other streams, from any thread, neither joins nor disturbs it.
+/// Its streams record launches, copies, fills and native calls and run nothing, so code written for
+/// a [`Stream`] can be recorded as it is. Work on other streams neither joins nor disturbs it.
 pub struct Recording {
     tape: Arc<Tape>,
     device: Device,
@@ -57,8 +58,8 @@ fn over() -> Error {
 
 fn runs_nothing() -> Error {
     Error::invalid(
-        "a recording only lists launches, copies and fills, and runs nothing that could be waited \
-         for; use an ordinary stream, or finish the recording and launch its graph",
+        "a recording only lists launches, copies, fills and native calls, and runs nothing that could \
+         be waited for; use an ordinary stream, or finish the recording and launch its graph",
     )
 }
 
@@ -156,6 +157,16 @@ impl Branch {
 
     pub(crate) fn copy(&self, [to, from]: [Access<'_>; 2], site: &Site) -> Result<()> {
         self.add([Action::Copy { to: Held::new(to), from: Held::new(from) }], site)
+    }
+
+    pub(crate) fn native(
+        &self,
+        closure: Arc<Closure>,
+        buffers: &[Access<'_>],
+        site: &Site,
+    ) -> Result<()> {
+        let buffers = buffers.iter().copied().map(Held::new).collect();
+        self.add([Action::Native { closure, buffers }], site)
     }
 
     /// Without a pattern, the first element is written in pieces and then copied along.

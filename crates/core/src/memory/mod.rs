@@ -1,5 +1,6 @@
 //! Device memory: who uses it, when it is free again, and how bytes get to and from it.
 
+mod adopted;
 mod bins;
 mod blocks;
 mod budget;

@@ -1,4 +1,4 @@
-//! One allocation from the pool, as a buffer's clones and slices share it.
+//! One allocation, as a buffer's clones and slices share it.
 //!
 //! Making a record costs a `malloc` and four atomic counts, which is more than the pool's own work.
 //! So the last handle leaves its record with the pool, for the next buffer.
@@ -9,20 +9,26 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering::Acquire, fence};
 
 use super::blocks::{BlockId, Taken};
-use super::{Points, Pool, Region, Uses};
+use super::{Points, Pool, Region, Uses, adopted};
 use crate::backend::{ALIGNMENT, DevicePtr};
+use crate::native::AdoptedMemory;
 use crate::server::Lane;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, unique_id};
 use crate::{Device, Result};
 
 /// None under loom, whose objects must not outlive their run.
 const MAX_SPARES: usize = if cfg!(streamfence_loom) { 0 } else { 256 };
+
+/// Keeps the numbers of adopted buffers apart from the pool's. A launch packs them into 62 bits.
+const ADOPTED: u64 = 1 << 61;
 
 pub(crate) struct Storage {
     pub(crate) uses: Mutex<Uses<Lane>>,
     block: BlockId,
     /// With the padding, since the next buffer at this address may reach into it. Empty in a spare.
     whole: Region,
+    /// Present if the memory is not the pool's.
+    adopted: Option<Box<AdoptedMemory>>,
     pub(crate) device: Device,
 }
 
@@ -80,6 +86,14 @@ impl SharedStorage {
         }
         Ok((Self(ManuallyDrop::new(record)), region))
     }
+
+    pub(crate) fn adopt(device: &Device, memory: AdoptedMemory) -> (Self, Region) {
+        let owner = ADOPTED | unique_id();
+        let region = Region { address: memory.address, bytes: memory.bytes, owner };
+        let mut record = Storage::empty(device);
+        Arc::get_mut(&mut record).expect("just made").adopted = Some(Box::new(memory));
+        (Self(ManuallyDrop::new(record)), region)
+    }
 }
 
 impl Deref for SharedStorage {
@@ -128,6 +142,7 @@ impl Storage {
             uses: Mutex::new(Uses::inheriting(0..0, Points::default())),
             block: BlockId::default(),
             whole: Region { address: DevicePtr(0), bytes: 0, owner: 0 },
+            adopted: None,
             device: device.clone(),
         })
     }
@@ -148,8 +163,12 @@ impl Storage {
 }
 
 impl Drop for Storage {
-    /// Finds memory only if the last two handles went at once, and each saw the other.
+    /// Finds the pool's memory only if the last two handles went at once, and each saw the other.
     fn drop(&mut self) {
+        let server = self.device.server();
+        if let Some(memory) = self.adopted.take().filter(|_| server.driver.origin.is_here()) {
+            adopted::give_back(Arc::clone(server), *memory, self.uses.get_mut().take_unfinished());
+        }
         if let Some((block, len, unfinished)) = self.vacate() {
             let mut state = self.device.server().pool.lock();
             let awaited = state.release(block, len, unfinished);

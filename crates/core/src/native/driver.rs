@@ -70,13 +70,22 @@ impl Driver {
         self.lost.is_complete().err().unwrap_or(error)
     }
 
-    /// Destroys an object. There is nobody to tell of a failure, and nothing to do about it.
-    pub(super) fn destroy(&self, call: impl FnOnce(&dyn ComputeBackend) -> Result<()>) {
-        if !self.leaks.load(Ordering::Acquire)
-            && let Some(_visit) = Visit::begin()
-        {
-            let _ = self.call(call);
-        }
+    /// Destroys an object, and returns false if it has to be leaked. There is nobody to tell of a
+    /// failure, and nothing to do about it.
+    pub(super) fn destroy(&self, call: impl FnOnce(&dyn ComputeBackend) -> Result<()>) -> bool {
+        let may_go = self.origin.is_here() && !self.leaks.load(Ordering::Acquire);
+        Visit::begin().filter(|_| may_go).map(|_visit| self.call(call)).is_some()
+    }
+
+    /// Runs other libraries' calls, which must not unwind, with the context current.
+    pub(crate) fn enter(&self, calls: &mut dyn FnMut()) -> Result<()> {
+        self.call(|backend| match backend.interop() {
+            Some(interop) => interop.enter(calls),
+            None => {
+                calls();
+                Ok(())
+            }
+        })
     }
 
     pub(super) fn leak_everything(&self) {

@@ -4,16 +4,22 @@
 //! live. That nothing is destroyed or reused while the device needs it is the business of
 //! [`Flight`](crate::server), which holds on to things until their work is done.
 
+mod adopted;
+mod chain;
 mod driver;
+mod event;
 mod graph;
 mod memory;
 mod module;
 mod stamp;
 mod stream;
 
+pub(crate) use adopted::{AdoptedMemory, Release, no_interop};
+pub(crate) use chain::Chain;
 pub(crate) use driver::Driver;
+pub(crate) use event::Event;
 pub(crate) use graph::NativeGraph;
 pub(crate) use memory::{DeviceMemory, PinnedMemory, PinnedRange};
 pub(crate) use module::NativeModule;
 pub(crate) use stamp::{Stamp, Stamps};
-pub(crate) use stream::{Chain, Event, NativeStream};
+pub(crate) use stream::NativeStream;

@@ -1,28 +1,46 @@
-//! Native streams, and the events and chains that go onto them.
+//! Native streams.
 
 use std::sync::Arc;
 
-use super::{Driver, PinnedRange};
-use crate::backend::{
-    Chains, ComputeBackend, Copy2d, DevicePtr, EventKind, Launch, Pattern, RawChain, RawEvent,
-    RawStream,
-};
+use super::adopted::interop;
+use super::{Driver, Event, PinnedRange, Release};
+use crate::backend::{ComputeBackend, Copy2d, DevicePtr, Launch, Pattern, RawStream, StreamHandle};
 use crate::process::Visit;
 use crate::{Error, ErrorKind, Result, StreamOptions};
 
-/// A native stream. It must be empty when it is dropped.
+/// A native stream. Our work on it must be done when it is dropped.
 ///
 /// The addresses and kernels given to it come from submitted commands. Those were checked against
 /// live buffers and modules, which the pool and the module list keep until the commands are done.
 pub(crate) struct NativeStream {
     driver: Arc<Driver>,
     pub(super) raw: RawStream,
+    /// Present if it is someone else's.
+    release: Option<Release>,
 }
 
 impl NativeStream {
     pub(crate) fn new(driver: &Arc<Driver>, options: &StreamOptions) -> Result<Self> {
         let raw = driver.call(|backend| backend.create_stream(options))?;
-        Ok(Self { driver: Arc::clone(driver), raw })
+        Ok(Self { driver: Arc::clone(driver), raw, release: None })
+    }
+
+    /// # Safety
+    ///
+    /// It is a stream of this device, and alive until `release` runs.
+    pub(crate) unsafe fn adopt(
+        driver: &Arc<Driver>,
+        stream: StreamHandle,
+        release: Release,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let raw = driver.call(|backend| unsafe { interop(backend)?.adopt_stream(stream) })?;
+        Ok(Self { driver: Arc::clone(driver), raw, release: Some(release) })
+    }
+
+    pub(crate) fn handle(&self) -> Result<Option<StreamHandle>> {
+        // SAFETY: the owner is alive.
+        self.driver.call(|b| b.interop().map(|i| unsafe { i.stream_handle(self.raw) }).transpose())
     }
 
     pub(crate) fn driver(&self) -> &Arc<Driver> {
@@ -76,6 +94,18 @@ impl NativeStream {
         self.driver.vital(|backend| unsafe { backend.wait_event(self.raw, event.raw) })
     }
 
+    /// Like [`record`](Self::record), where a refusal is only the caller's to hear of.
+    pub(crate) fn record_as_guest(&self, event: &Event) -> Result<()> {
+        // SAFETY: both owners are alive.
+        self.driver.call(|backend| unsafe { backend.record_event(event.raw, self.raw) })
+    }
+
+    /// Like [`wait`](Self::wait), where a refusal is only the caller's to hear of.
+    pub(crate) fn wait_as_guest(&self, event: &Event) -> Result<()> {
+        // SAFETY: both owners are alive.
+        self.driver.call(|backend| unsafe { backend.wait_event(self.raw, event.raw) })
+    }
+
     /// Blocks until the device is done with the stream, however it came to be abandoned.
     pub(crate) fn quiesce(&self) {
         // The back end's own `DeviceLost` promises that nothing runs. A panic promises nothing.
@@ -93,79 +123,13 @@ impl NativeStream {
 
 impl Drop for NativeStream {
     fn drop(&mut self) {
-        // SAFETY: this is the only owner, and the stream is empty.
-        self.driver.destroy(|backend| unsafe { backend.destroy_stream(self.raw) });
-    }
-}
-
-pub(crate) struct Event {
-    driver: Arc<Driver>,
-    raw: RawEvent,
-    pub(crate) kind: EventKind,
-}
-
-impl Event {
-    pub(crate) fn new(driver: &Arc<Driver>, kind: EventKind) -> Result<Self> {
-        let raw = driver.vital(|backend| backend.create_event(kind))?;
-        Ok(Self { driver: Arc::clone(driver), raw, kind })
-    }
-
-    pub(crate) fn is_complete(&self) -> Result<bool> {
-        // SAFETY: the owner is alive.
-        self.driver.vital(|backend| unsafe { backend.query_event(self.raw) })
-    }
-
-    /// The event must be sleepable.
-    pub(crate) fn sleep(&self) -> Result<()> {
-        // SAFETY: the owner is alive.
-        self.driver.call(|backend| unsafe { backend.synchronize_event(self.raw) })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: this is the only owner.
-        self.driver.destroy(|backend| unsafe { backend.destroy_event(self.raw) });
-    }
-}
-
-/// A chain graph. It must not be in flight when it is dropped.
-pub(crate) struct Chain {
-    driver: Arc<Driver>,
-    raw: RawChain,
-}
-
-fn chains(backend: &dyn ComputeBackend) -> Result<&dyn Chains> {
-    backend.chains().ok_or_else(|| Error::new(ErrorKind::Unsupported, "the back end has no chains"))
-}
-
-impl Chain {
-    pub(crate) fn new(driver: &Arc<Driver>, launches: &[Launch<'_>]) -> Result<Self> {
-        // SAFETY: the launches are as for `NativeStream::launch`.
-        let raw = driver.call(|backend| unsafe { chains(backend)?.create_chain(launches) })?;
-        Ok(Self { driver: Arc::clone(driver), raw })
-    }
-
-    /// There must be a launch for each node.
-    pub(crate) fn rewrite(&mut self, launches: &[Launch<'_>]) -> Result<()> {
-        self.driver.call(|backend| {
-            let chains = chains(backend)?;
-            launches.iter().enumerate().try_for_each(|(node, launch)| {
-                // SAFETY: the owner is alive, and the launch is as for `NativeStream::launch`.
-                unsafe { chains.rewrite_node(self.raw, node, *launch) }
-            })
-        })
-    }
-
-    pub(crate) fn launch(&mut self, stream: &NativeStream) -> Result<()> {
-        // SAFETY: both owners are alive, and every node was just written.
-        self.driver.call(|backend| unsafe { chains(backend)?.launch_chain(stream.raw, self.raw) })
-    }
-}
-
-impl Drop for Chain {
-    fn drop(&mut self) {
-        // SAFETY: this is the only owner, and the chain is not in flight.
-        self.driver.destroy(|backend| unsafe { chains(backend)?.destroy_chain(self.raw) });
+        let (driver, raw) = (&self.driver, self.raw);
+        // SAFETY: this is the only owner, and our work on the stream is done.
+        unsafe {
+            match self.release.take() {
+                Some(release) => release.after(driver, |b| interop(b)?.disown_stream(raw)),
+                None => _ = driver.destroy(|backend| backend.destroy_stream(raw)),
+            }
+        }
     }
 }

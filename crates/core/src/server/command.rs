@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Chunk, Download, Moment, Role, StridedCopy, Upload};
+use super::{Chunk, Download, Moment, NativeWork, Role, StridedCopy, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
 use crate::helpers::Foreign;
@@ -48,6 +48,7 @@ pub(crate) enum Op {
     /// Its accesses have gaps, so it checks and sets their marks itself.
     Strided(Box<StridedCopy>),
     Replay(super::Replay),
+    Native(NativeWork),
     /// Becomes a `Wait` for its own end when it starts.
     Task(Foreign<Box<dyn FnOnce() -> Result<()> + Send>>),
     /// Waits for a fence, and shares its failure.
@@ -101,15 +102,20 @@ impl Op {
             Self::ReadPinned { from, .. } => (None, Some(from), None),
             Self::Strided(_) => (None, None, None),
             Self::Replay(_)
+            | Self::Native(_)
             | Self::Task(_)
             | Self::Wait(_)
             | Self::Follow(_)
             | Self::Recover(_)
             | Self::Mark(..) => (None, None, None),
         };
-        let replayed = if let Self::Replay(replay) = self { replay.accesses() } else { &[] };
+        let listed = match self {
+            Self::Replay(replay) => replay.accesses(),
+            Self::Native(work) => &work.accesses,
+            _ => &[],
+        };
         (args.into_iter().flat_map(args::accesses))
-            .chain(replayed.iter().copied())
+            .chain(listed.iter().copied().filter(|(region, _)| region.bytes > 0))
             .chain(read.map(|region| (*region, Mode::Read)))
             .chain(written.map(|region| (*region, Mode::Overwrite)))
     }

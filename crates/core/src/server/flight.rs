@@ -3,6 +3,8 @@
 //! Issued work is divided into legs, each ending in an event. A leg holds whatever must outlive its
 //! work, and the fences that wait for it. Legs retire in order.
 
+mod doubts;
+mod loans;
 mod stamps;
 
 use std::collections::VecDeque;
@@ -13,6 +15,7 @@ use smallvec::SmallVec;
 
 use super::Lane;
 use super::download::Landing;
+use super::native::Caller;
 use super::upload::WINDOW;
 use super::watch::Alarm;
 use crate::backend::{EventKind, Launch};
@@ -20,6 +23,9 @@ use crate::helpers::Crew;
 use crate::memory::{Budget, CHUNK, Timeline};
 use crate::native::{Event, NativeStream};
 use crate::{Error, Fence, Result};
+pub(crate) use doubts::Confirmation;
+pub(super) use doubts::LateFailure;
+use doubts::{Doubt, Doubts};
 use stamps::Stamping;
 
 /// A driver's call blocks at about 1,000 queued operations. That is for each hardware channel, and
@@ -58,6 +64,9 @@ struct Leg {
     landing: Option<Landing>,
     landing_bytes: usize,
     kept: Vec<Box<dyn Send>>,
+    doubt: Option<Box<Doubt>>,
+    /// Whether its fences' outcomes may yet change, so that nobody can wait for them natively.
+    is_in_doubt: bool,
 }
 
 pub(super) struct Flight {
@@ -72,12 +81,15 @@ pub(super) struct Flight {
     streak: u32,
     spare: Vec<Arc<Event>>,
     stamping: Stamping,
+    doubts: Doubts,
+    caller: Option<Arc<Caller>>,
+    loan: Option<Fence>,
     stream: NativeStream,
 }
 
 impl Flight {
     pub(super) fn new(lane: Arc<Lane>, stream: NativeStream) -> Self {
-        let (legs, open, spare, stamping) = Default::default();
+        let (legs, open, spare, stamping, doubts, caller, loan) = Default::default();
         let window = Budget::new(lane.server.config.queue_bytes.min(WINDOW));
         Self {
             lane,
@@ -89,6 +101,9 @@ impl Flight {
             streak: 0,
             spare,
             stamping,
+            doubts,
+            caller,
+            loan,
             stream,
         }
     }
@@ -138,9 +153,14 @@ impl Flight {
         if self.has_timers_to_start() || self.is_tracing() {
             self.stamp_start();
         }
-        self.open.load += load.max(CALL_LOAD);
-        self.load += load.max(CALL_LOAD);
+        self.add_load(load.max(CALL_LOAD));
         call(&self.stream)
+    }
+
+    #[inline]
+    fn add_load(&mut self, load: usize) {
+        self.open.load += load;
+        self.load += load;
     }
 
     /// Notes that this many more commands have been issued or skipped.
@@ -166,8 +186,7 @@ impl Flight {
         // The earlier work, and its memory, must not be hostage to this wait.
         self.checkpoint()?;
         self.open.causes.push(cause.clone());
-        self.open.load += CALL_LOAD;
-        self.load += CALL_LOAD;
+        self.add_load(CALL_LOAD);
         self.stream.wait(event)
     }
 
@@ -195,8 +214,7 @@ impl Flight {
 
     /// Resolves `fence` with the command that is being issued.
     pub(super) fn attach_next(&mut self, fence: Fence, failure: Option<Error>) {
-        self.open.load += 1;
-        self.load += 1;
+        self.add_load(1);
         self.open.fences.push((fence, failure));
     }
 
@@ -220,7 +238,7 @@ impl Flight {
                 EventKind::Polled
             })?;
             let leg = mem::replace(&mut self.open, Leg { last, ..Leg::default() });
-            let mut leg = Leg { event: Some(event), alarm, ..leg };
+            let mut leg = Leg { event: Some(event), alarm, is_in_doubt: self.is_in_doubt(), ..leg };
             mem::take(&mut leg.fences)
                 .into_iter()
                 .for_each(|(fence, failure)| leg.add(fence, failure));
@@ -288,7 +306,10 @@ impl Flight {
         Ok(any)
     }
 
-    fn complete(&mut self, leg: Leg) {
+    fn complete(&mut self, mut leg: Leg) {
+        if let Some(doubt) = leg.doubt.take() {
+            self.settle(&mut leg, &doubt);
+        }
         self.read_stamps(leg.last);
         self.load -= leg.load;
         self.landing_bytes -= leg.landing_bytes;
@@ -314,6 +335,7 @@ impl Flight {
         };
         if event.kind == EventKind::Polled
             && self.legs.len() == 1
+            && self.loan.is_none()
             && let Some(alarm) = self.alarm()
         {
             // Nothing has been issued since, so a second event marks the same place.
@@ -324,14 +346,16 @@ impl Flight {
         }
         self.legs[0].is_watched = true;
         self.streak = 0;
-        self.lane.server.watch.nudge_after(event, Arc::clone(&self.lane));
+        self.lane.server.watch.wake_after(event, Arc::clone(&self.lane).into());
         Ok(None)
     }
 }
 
 impl Leg {
     fn add(&mut self, fence: Fence, failure: Option<Error>) {
-        if let Some(event) = self.event.as_ref().or(self.spent.as_ref()) {
+        if let Some(event) = self.event.as_ref().or(self.spent.as_ref())
+            && !self.is_in_doubt
+        {
             fence.issue(event, failure.clone());
         }
         self.fences.push((fence, failure));
@@ -340,6 +364,7 @@ impl Leg {
     /// Takes in that the event is complete.
     fn arrive(&mut self) {
         self.spent = self.event.take();
+        self.ask_for_confirmation();
         match self.landing.take() {
             Some(landing) if landing.staged.len() > QUICK_COPY => {
                 let landed = Fence::on_host();

@@ -95,6 +95,9 @@ impl Issuer {
             }
         }
         moved |= self.flight.retire()?;
+        if let Some(late) = self.flight.take_late_failure() {
+            self.fail_late(late);
+        }
         self.pass_turn()?;
         Ok(moved)
     }
@@ -192,6 +195,9 @@ impl Issuer {
         for Command { op, .. } in self.backlog.range(..count) {
             self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
             numbered += u64::from(!matches!(op, Op::Follow(_)));
+            if self.flight.is_in_doubt() {
+                self.flight.note_in_doubt(self.flight.issued() + numbered, op.accesses());
+            }
         }
         self.backlog.drain(..count);
         self.lane.set_failed(self.failure.is_some());
@@ -223,9 +229,11 @@ impl Issuer {
     }
 
     /// Destroys the stream, whose work is done.
-    pub(super) fn end(self: Box<Self>) {
+    pub(super) fn end(mut self: Box<Self>) {
         self.report_untold_failure();
-        Crew::Server.spawn(move || {
+        let crew = if self.flight.has_caller() { Crew::Background } else { Crew::Server };
+        crew.spawn(move || {
+            self.flight.retire_caller();
             let lane = Arc::clone(&self.lane);
             drop(self);
             lane.server.forget(&lane);
@@ -240,11 +248,11 @@ impl Issuer {
         self.listening.clear();
         self.receive();
         self.backlog.clear();
-        if self.flight.is_empty() {
+        if self.flight.is_empty() && self.flight.loan().is_none() {
             return self.end();
         }
         Crew::Background.spawn(move || {
-            self.flight.stream().quiesce();
+            self.flight.quiesce();
             self.end();
         });
     }

@@ -28,12 +28,14 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
 use crate::sync::{Mutex, MutexGuard, unique_id};
 use crate::trace::Track;
-use crate::{Error, ErrorKind, Fence, Result, StreamOptions};
+use crate::{Error, ErrorKind, Fence, Result, StreamHandle, StreamOptions};
 
 pub(crate) struct Lane {
     pub(crate) id: u64,
     pub(crate) server: Arc<Server>,
     pub(crate) options: StreamOptions,
+    /// The driver's name for the stream, if it has one.
+    pub(crate) handle: Option<StreamHandle>,
     pub(crate) track: Arc<Track>,
     pub(crate) staged: Arc<Budget>,
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
@@ -98,20 +100,25 @@ impl Lane {
         server: &Arc<Server>,
         options: StreamOptions,
         stream: NativeStream,
+        handle: Option<StreamHandle>,
     ) -> Arc<Self> {
-        let lane = Self::without_issuer(server, options);
+        let lane = Self::without_issuer(server, options, handle);
         lane.inbox.lock().parked = Some(Issuer::new(Arc::clone(&lane), stream));
         lane
     }
 
     /// A lane that gives this error for every command and fence, and that the server does not know.
     pub(crate) fn refusing(server: &Arc<Server>, reason: Error) -> Arc<Self> {
-        let lane = Self::without_issuer(server, StreamOptions::default());
+        let lane = Self::without_issuer(server, StreamOptions::default(), None);
         lane.abort(&reason);
         lane
     }
 
-    fn without_issuer(server: &Arc<Server>, options: StreamOptions) -> Arc<Self> {
+    fn without_issuer(
+        server: &Arc<Server>,
+        options: StreamOptions,
+        handle: Option<StreamHandle>,
+    ) -> Arc<Self> {
         let inbox = Inbox {
             mail: Mail::default(),
             submitted: 0,
@@ -131,6 +138,7 @@ impl Lane {
             track: Track::new(id, &options.label),
             server: Arc::clone(server),
             options,
+            handle,
             staged: Budget::new(server.config.queue_bytes),
             wants_room: AtomicBool::new(false),
             aborted: AtomicBool::new(false),

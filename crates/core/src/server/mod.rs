@@ -17,6 +17,7 @@ mod lane;
 mod mail;
 mod modules;
 mod moment;
+mod native;
 mod perform;
 mod pinning;
 mod replay;
@@ -34,9 +35,11 @@ use std::time::Duration;
 
 pub(crate) use command::Op;
 pub(crate) use download::{Download, Sink};
+pub(crate) use flight::Confirmation;
 pub(crate) use lane::{Lane, no_handles};
 pub(crate) use modules::Loaded;
 pub(crate) use moment::{Moment, Role};
+pub(crate) use native::NativeWork;
 pub(crate) use replay::{Instance, Plan, Replay, Shape, Step};
 pub(crate) use slot::Slot;
 pub(crate) use strided::StridedCopy;
@@ -76,10 +79,10 @@ pub(crate) struct Server {
     stamps: Arc<Stamps>,
     turns: Turns,
     /// Resolves when the server has closed and the device is done with every stream.
-    drained: Fence,
+    pub(crate) drained: Fence,
     waiter_spin: Spin,
     workers: Arc<Workers>,
-    watch: Arc<Watch>,
+    pub(crate) watch: Arc<Watch>,
     registry: Mutex<Registry>,
     /// Whether the registry has a refusal.
     closed: AtomicBool,
@@ -111,6 +114,7 @@ impl Server {
         info.capabilities.batching = has_chains;
         info.capabilities.graphs = driver.call(|backend| Ok(backend.graphs().is_some()))?;
         info.capabilities.timing = driver.call(|b| Ok(b.timing().is_some()))?;
+        info.capabilities.interop = driver.call(|b| Ok(b.interop().is_some()))?;
         config.batching &= has_chains && !config.debug;
         process::watch_exit(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
@@ -156,6 +160,15 @@ impl Server {
     pub(crate) fn open_lane(self: &Arc<Self>, options: StreamOptions) -> Result<Arc<Lane>> {
         self.health()?;
         let stream = NativeStream::new(&self.driver, &options)?;
+        self.add_lane(options, stream)
+    }
+
+    pub(crate) fn add_lane(
+        self: &Arc<Self>,
+        options: StreamOptions,
+        stream: NativeStream,
+    ) -> Result<Arc<Lane>> {
+        let handle = stream.handle()?;
         let mut registry = self.registry.lock();
         registry.check()?;
         let lanes = &mut registry.lanes;
@@ -166,9 +179,14 @@ impl Server {
                 "a device has at most {MAX_STREAMS} streams; drop some, and let their work finish"
             )));
         }
-        let lane = Lane::new(self, options, stream);
+        let lane = Lane::new(self, options, stream, handle);
         lanes.insert(lane.id, Arc::clone(&lane));
         Ok(lane)
+    }
+
+    /// An open fence that this server will issue, and that stands at no place of the application's.
+    pub(crate) fn new_fence(&self) -> Fence {
+        Fence::new(Some(self.id), self.waiter_spin)
     }
 
     /// Refuses new work, and ends each stream when it has finished.

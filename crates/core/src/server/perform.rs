@@ -51,6 +51,7 @@ impl Performer<'_> {
             Op::Upload(upload) => return self.upload(upload, site),
             Op::Download(download) => return self.download(download, site),
             Op::Replay(replay) => return self.replay(replay),
+            Op::Native(work) => return self.native(work, site),
             Op::WritePinned { to, from } => {
                 let asked = self.transfer(site, to.bytes, |s| s.upload(to.address, from));
                 self.flight.keep(Arc::clone(from));
@@ -60,6 +61,10 @@ impl Performer<'_> {
                 let asked = self.transfer(site, from.bytes, |s| s.download(to, from.address));
                 self.flight.keep(Arc::clone(to));
                 asked?;
+            }
+            // A late failure could not be undone across these.
+            Op::Strided(_) | Op::Recover(_) if self.flight.is_in_doubt() => {
+                return Ok(Outcome::Held(None));
             }
             Op::Strided(copy) => return self.copy_strided(copy, site),
             Op::Task(_) if self.failure.is_some() => {}

@@ -9,6 +9,7 @@ use crate::backend::{GraphNode, Launch, PackedArgs, RawKernel, Work};
 use crate::error::Site;
 use crate::fence::Stage;
 use crate::helpers::{Crew, Foreign};
+use crate::interop::Closure;
 use crate::memory::{Mode, Region};
 use crate::native::{Driver, NativeGraph};
 use crate::process::Visit;
@@ -27,6 +28,7 @@ pub(crate) struct Step {
 enum Kind {
     Launch(RawKernel, LaunchConfig, PackedArgs),
     Transfer(Work<'static>),
+    Native(Arc<Closure>, Box<[(Region, Mode)]>),
 }
 
 impl Step {
@@ -43,10 +45,22 @@ impl Step {
         Self { kind: Kind::Transfer(work), site }
     }
 
-    fn work(&self) -> Work<'_> {
+    pub(crate) fn native(
+        closure: Arc<Closure>,
+        accesses: Box<[(Region, Mode)]>,
+        site: Site,
+    ) -> Self {
+        Self { kind: Kind::Native(closure, accesses), site }
+    }
+
+    /// Nothing if no node of a native graph can do it.
+    fn work(&self) -> Option<Work<'_>> {
         match &self.kind {
-            Kind::Launch(kernel, config, args) => Work::Launch(Launch::new(*kernel, *config, args)),
-            Kind::Transfer(work) => *work,
+            Kind::Launch(kernel, config, args) => {
+                Some(Work::Launch(Launch::new(*kernel, *config, args)))
+            }
+            Kind::Transfer(work) => Some(*work),
+            Kind::Native(..) => None,
         }
     }
 }
@@ -74,7 +88,7 @@ enum State {
     Unbuilt,
     /// The last owner may be a user's thread, which must not wait for the driver.
     Built(Foreign<Built>),
-    /// The driver would not have it, and is asked again only when the buffers change.
+    /// It has a native call, or the driver would not have it. That holds until the buffers change.
     Refused(Arc<Shape>),
 }
 
@@ -96,7 +110,8 @@ impl Built {
         let mut steps = old.steps.iter().zip(&plan.steps).enumerate();
         (Arc::ptr_eq(&old.shape, &plan.shape) || old.shape.after == plan.shape.after)
             && steps.all(|(node, (old, new))| {
-                Arc::ptr_eq(old, new) || self.native.update(node, new.work()).is_ok()
+                Arc::ptr_eq(old, new)
+                    || new.work().is_some_and(|work| self.native.update(node, work).is_ok())
             })
     }
 }
@@ -109,8 +124,9 @@ impl Instance {
     /// That takes milliseconds, so it is not for a server thread.
     fn build(&self, driver: &Arc<Driver>, plan: Arc<Plan>) {
         let steps = plan.steps.iter().zip(&plan.shape.after);
-        let nodes: Vec<_> = steps.map(|(step, after)| GraphNode::new(step.work(), after)).collect();
-        let native = Visit::begin().and_then(|_visit| NativeGraph::new(driver, &nodes).ok());
+        let nodes: Option<Vec<_>> =
+            steps.map(|(step, after)| Some(GraphNode::new(step.work()?, after))).collect();
+        let native = Visit::begin().and_then(|_visit| NativeGraph::new(driver, &nodes?).ok());
         *self.state.lock() = match native {
             Some(native) => State::Built(Foreign::new(Built {
                 native,
@@ -195,7 +211,8 @@ impl Replay {
 
 impl Performer<'_> {
     pub(super) fn replay(&mut self, replay: &mut Replay) -> Result<Outcome> {
-        if self.failure.is_some() || replay.plan.steps.is_empty() {
+        if (self.failure.is_some() && self.flight.loan().is_none()) || replay.plan.steps.is_empty()
+        {
             return Ok(Outcome::Done);
         }
         // In debug mode, a fault must be traced to its step.
@@ -210,16 +227,25 @@ impl Performer<'_> {
         if !replay.runs {
             return Ok(Outcome::Done);
         }
-        let index = replay.cursor.unwrap_or(0);
-        let (step, site) = (replay.plan.steps[index].work(), &replay.plan.steps[index].site);
-        match step {
-            Work::Launch(launch) => self.launch(launch, site)?,
-            Work::Copy { to, from, bytes } => {
+        let index = *replay.cursor.get_or_insert(0);
+        let Step { kind, site } = &*replay.plan.steps[index];
+        match *kind {
+            Kind::Launch(kernel, config, ref args) => {
+                self.launch(Launch::new(kernel, config, args), site)?
+            }
+            Kind::Transfer(Work::Launch(launch)) => self.launch(launch, site)?,
+            Kind::Transfer(Work::Copy { to, from, bytes }) => {
                 self.transfer(site, bytes, |s| s.copy(to, from, bytes))?
             }
-            Work::Fill { to, pattern, count } => {
+            Kind::Transfer(Work::Fill { to, pattern, count }) => {
                 let bytes = count * pattern.width();
                 self.transfer(site, bytes, |stream| stream.fill(to, pattern, bytes))?;
+            }
+            Kind::Native(ref closure, ref accesses) => {
+                match self.call_natively(|| Some(Arc::clone(closure)), accesses, site)? {
+                    Outcome::Done => {}
+                    unfinished => return Ok(unfinished),
+                }
             }
         }
         replay.cursor = Some(index + 1);

@@ -137,10 +137,6 @@ impl Lane {
         fence
     }
 
-    fn new_fence(&self) -> Fence {
-        Fence::new(Some(self.server.id), self.server.waiter_spin)
-    }
-
     /// Has `fence` resolve when command `number` is done, however long ago that was submitted.
     fn request(&self, number: u64, fence: Fence) {
         let mut inbox = self.inbox.lock();
@@ -263,7 +259,7 @@ impl Slot<'_> {
             let from = Place { lane: id, number: point.number };
             lane.server.journal.note(Event::Waited { from, to });
         }
-        let fence = self.errands.lane.new_fence();
+        let fence = point.timeline.server.new_fence();
         let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
         self.errands.lane.post(&mut self.inbox).add(Message::Command(command));
         self.errands.requests.push((point.clone(), fence));

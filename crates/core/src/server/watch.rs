@@ -6,9 +6,9 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::Lane;
 use crate::backend::EventKind;
 use crate::helpers::Crew;
 use crate::native::Event;
@@ -24,7 +24,7 @@ const SHORTEST_POLL: Duration = Duration::from_micros(50);
 const LONGEST_POLL: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
-pub(super) struct Watch {
+pub(crate) struct Watch {
     alarms: AtomicUsize,
     state: Mutex<State>,
     added: Condvar,
@@ -48,18 +48,18 @@ struct State {
 
 struct Watched {
     event: Arc<Event>,
-    lane: Arc<Lane>,
+    waker: Waker,
 }
 
 impl Watched {
-    /// Nudges the lane if the event is complete or the device lost, or else gives itself back.
+    /// Wakes its waker if the event is complete or the device lost, or else gives itself back.
     fn check(self) -> Option<Self> {
         if Visit::begin().is_some_and(|_visit| matches!(self.event.is_complete(), Ok(false))) {
             return Some(self);
         }
         // The stream reuses an event only if nobody else has it.
         drop(self.event);
-        self.lane.nudge();
+        self.waker.wake();
         None
     }
 }
@@ -71,8 +71,8 @@ impl Watch {
         taken.ok().map(|_| Alarm(Arc::clone(self)))
     }
 
-    pub(super) fn nudge_after(self: &Arc<Self>, event: Arc<Event>, lane: Arc<Lane>) {
-        let (watch, watched) = (Arc::clone(self), Watched { event, lane });
+    pub(crate) fn wake_after(self: &Arc<Self>, event: Arc<Event>, waker: Waker) {
+        let (watch, watched) = (Arc::clone(self), Watched { event, waker });
         if watched.event.kind != EventKind::Sleepable {
             return watch.poll(watched);
         }

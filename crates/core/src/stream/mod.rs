@@ -210,6 +210,11 @@ impl Stream {
         body(&site).map_err(|error| error.during(&site))
     }
 
+    /// Present if the stream is a recording's.
+    pub(crate) fn branch(&self) -> Option<&Branch> {
+        self.handle.branch.as_ref()
+    }
+
     pub(crate) fn admit(&self) -> Result<Slot<'_>> {
         self.lane().admit(self.blocks)
     }
@@ -221,7 +226,7 @@ impl Stream {
     }
 
     #[inline]
-    fn check_buffers(&self, accesses: &[Access<'_>]) -> Result<()> {
+    pub(crate) fn check_buffers(&self, accesses: &[Access<'_>]) -> Result<()> {
         accesses.iter().try_for_each(|access| self.check_device(&access.storage.device, "a buffer"))
     }
 

@@ -15,7 +15,8 @@ mod library;
 mod per_process;
 mod prelude;
 
-use super::{GraphNode, Launch, Work};
+use super::{GraphNode, Launch, RawStream, StreamHandle, Work};
+use crate::{Error, Result};
 pub use chain_check::chains_work;
 pub use compiler::{Program, RuntimeCompiler};
 pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large};
@@ -27,6 +28,16 @@ pub(crate) use prelude::HABITUAL_HEADERS;
 
 #[doc(inline)]
 pub use crate::__entry_points as entry_points;
+
+/// Refuses the per-thread default stream, which is handle 2 on CUDA and HIP.
+pub fn shareable_stream(stream: StreamHandle) -> Result<RawStream> {
+    if stream.0 == 2 {
+        let message = "the per-thread default stream is another one on each of the server's \
+                       threads; pass a stream that was created, or the legacy default stream";
+        return Err(Error::invalid(message));
+    }
+    Ok(RawStream(stream.0))
+}
 
 /// Calls `build` with the nodes of a graph that runs `launches` one after another.
 pub fn with_chain_nodes<R>(

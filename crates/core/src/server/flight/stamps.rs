@@ -146,8 +146,7 @@ impl Flight {
     }
 
     fn stamp(&mut self) -> Result<Arc<Stamp>> {
-        self.open.load += CALL_LOAD;
-        self.load += CALL_LOAD;
+        self.add_load(CALL_LOAD);
         self.lane.server.stamps.record(&self.stream)
     }
 }

@@ -8,6 +8,7 @@ use super::Issuer;
 use crate::backend::RawKernel;
 use crate::fence::{Place, Stage};
 use crate::server::command::{Command, Op};
+use crate::server::flight::LateFailure;
 use crate::server::moment::Role;
 use crate::trace::{Event, Performed, clip};
 use crate::{Fence, Result, report};
@@ -138,6 +139,9 @@ impl Issuer {
         if !op.uses_device() {
             return false;
         }
+        if self.flight.loan().is_some() {
+            return false;
+        }
         if !self.flight.is_empty() {
             return true;
         }
@@ -160,7 +164,7 @@ impl Issuer {
     pub(super) fn pass_turn(&mut self) -> Result<()> {
         if self.turn.as_ref().is_some_and(|turn| turn.has_begun()) {
             self.flight.checkpoint()?;
-            self.turn.take_if(|_| self.flight.is_empty());
+            self.turn.take_if(|_| self.flight.is_empty() && self.flight.loan().is_none());
         }
         Ok(())
     }
@@ -184,6 +188,13 @@ impl Issuer {
                 }
             }
         }
+    }
+
+    #[cold]
+    pub(super) fn fail_late(&mut self, LateFailure { cause, is_told }: LateFailure) {
+        report::stream_failed(&self.lane, &cause);
+        self.news = if is_told { News::Told } else { News::Untold };
+        self.failure = Some(cause);
     }
 
     /// `fence` is about to get the stream's outcome so far.

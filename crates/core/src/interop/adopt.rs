@@ -1,0 +1,135 @@
+//! Using streams, events and memory that someone else owns.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use bytemuck::Pod;
+
+use crate::backend::{DevicePtr, EventHandle, EventKind, StreamHandle};
+use crate::buffer::size_of_elements;
+use crate::native::{AdoptedMemory, Event, NativeStream, Release};
+use crate::process::{Visit, outlive_exit};
+use crate::{Buffer, Device, Error, Fence, Result, Stream, StreamOptions};
+
+impl Device {
+    /// Makes a buffer of memory that someone else allocated. It does not count towards the pool's
+    /// figures or its limit.
+    ///
+    /// `release` runs on a helper thread once the last handle has gone and the device is done with
+    /// the memory, or soon after this call fails.
+    ///
+    /// # Safety
+    ///
+    /// The `len` elements must be initialised memory that this device can use until `release` runs.
+    /// The caller orders every use that does not go through this buffer, its clones or its slices.
+    pub unsafe fn adopt_buffer<T: Pod>(
+        &self,
+        address: DevicePtr,
+        len: usize,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<Buffer<T>> {
+        let release = Release::new(release);
+        self.health()?;
+        let bytes = size_of_elements::<T>(len)?;
+        // A fill writes the widest words, of up to four bytes, that an element divides into.
+        let alignment = align_of::<T>().max(1 << size_of::<T>().max(1).trailing_zeros().min(2));
+        let is_range = address.0 != 0 && address.0.checked_add(bytes as u64).is_some();
+        if bytes > 0 && !(is_range && address.0.is_multiple_of(alignment as u64)) {
+            return Err(Error::invalid(format!(
+                "cannot adopt {bytes} bytes at {:#x}: they must be memory, and aligned to {alignment}",
+                address.0
+            )));
+        }
+        // SAFETY: passed on to the caller.
+        let memory = unsafe { AdoptedMemory::new(&self.server().driver, address, bytes, release) }?;
+        Ok(Buffer::adopt(self, memory, len))
+    }
+
+    /// Makes a stream that issues its work on someone else's. Of `options`, only the label has an
+    /// effect; the rest can be read back.
+    ///
+    /// The owner may go on using it. Our work reaches it some time after the call that submits it,
+    /// so call [`Stream::handle`] before queuing what must come later. Fences cover only our own
+    /// work; [`fence_behind`](Self::fence_behind) covers the owner's.
+    ///
+    /// `release` runs on a helper thread once the last handle has gone and our work is done, or soon
+    /// after this call fails.
+    ///
+    /// # Safety
+    ///
+    /// It must be a stream of this device's primary context, which stays alive and is not captured
+    /// until `release` runs.
+    pub unsafe fn adopt_stream(
+        &self,
+        stream: StreamHandle,
+        options: StreamOptions,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<Stream> {
+        let (server, release) = (self.server(), Release::new(release));
+        self.health()?;
+        // SAFETY: passed on to the caller.
+        let stream = unsafe { NativeStream::adopt(&server.driver, stream, release) }?;
+        server.add_lane(options, stream).map(|lane| Stream::new(self, lane, None))
+    }
+
+    /// A fence for an event that someone else has recorded. This device's streams wait for it
+    /// natively; the host notices it by polling, at least 50 µs apart.
+    ///
+    /// `release` runs on a helper thread once the event is complete, or soon after this call fails.
+    ///
+    /// # Safety
+    ///
+    /// It must be an event of this device's primary context, which stays alive and is not recorded
+    /// again until `release` runs.
+    pub unsafe fn adopt_event(
+        &self,
+        event: EventHandle,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<Fence> {
+        let release = Release::new(release);
+        self.health()?;
+        // SAFETY: passed on to the caller.
+        Ok(self.fence_for(unsafe { Event::adopt(&self.server().driver, event, release) }?))
+    }
+
+    /// A fence behind the work that someone else's stream holds now. It is otherwise like the one
+    /// from [`adopt_event`](Self::adopt_event).
+    ///
+    /// # Safety
+    ///
+    /// It must be a live stream of this device's primary context, and not be capturing.
+    pub unsafe fn fence_behind(&self, stream: StreamHandle) -> Result<Fence> {
+        self.health()?;
+        let driver = &self.server().driver;
+        // SAFETY: passed on to the caller, and the stream is used only within this call.
+        let stream = unsafe { NativeStream::adopt(driver, stream, Release::default()) }?;
+        let event = Event::new(driver, EventKind::Polled)?;
+        stream.record_as_guest(&event).map(|()| self.fence_for(event))
+    }
+
+    fn fence_for(&self, event: Event) -> Fence {
+        let (server, event) = (self.server(), Arc::new(event));
+        let fence = server.new_fence();
+        fence.issue(&event, None);
+        let arrival = Arrival { fence: fence.clone(), event: Arc::clone(&event) };
+        server.watch.wake_after(event, Waker::from(Arc::new(arrival)));
+        fence
+    }
+}
+
+/// Resolves the fence of an event that no stream of ours recorded.
+struct Arrival {
+    fence: Fence,
+    event: Arc<Event>,
+}
+
+impl Wake for Arrival {
+    /// The watch also gives up on a failed query, and at an exit.
+    fn wake(self: Arc<Self>) {
+        let outcome = match Visit::begin() {
+            Some(_visit) => self.event.is_complete().and(self.event.driver().lost.is_complete()),
+            None => Err(outlive_exit()),
+        };
+        self.fence.resolve(outcome.map(drop));
+    }
+}

@@ -1,0 +1,22 @@
+//! Giving adopted memory back when the work on it is done.
+
+use std::sync::Arc;
+
+use super::{Point, Points};
+use crate::Fence;
+use crate::helpers::Crew;
+use crate::native::AdoptedMemory;
+use crate::server::{Lane, Server};
+
+pub(super) fn give_back(server: Arc<Server>, memory: AdoptedMemory, unfinished: Points<Lane>) {
+    Crew::Background.spawn(move || {
+        let ends = unfinished.iter().map(|point| point.timeline.fence_at(point.number));
+        Fence::all(ends).on_complete(move |_| {
+            // An abort fails fences while their work may still be running.
+            if !unfinished.iter().all(Point::is_done) {
+                return server.drained.on_complete(move |_| drop(memory));
+            }
+            server.pool.marks.clear(memory.address.0..memory.address.0 + memory.bytes as u64);
+        });
+    });
+}

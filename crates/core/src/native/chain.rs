@@ -1,0 +1,48 @@
+//! Chain graphs.
+
+use std::sync::Arc;
+
+use super::{Driver, NativeStream};
+use crate::backend::{Chains, ComputeBackend, Launch, RawChain};
+use crate::{Error, ErrorKind, Result};
+
+/// A chain graph. It must not be in flight when it is dropped.
+pub(crate) struct Chain {
+    driver: Arc<Driver>,
+    raw: RawChain,
+}
+
+fn chains(backend: &dyn ComputeBackend) -> Result<&dyn Chains> {
+    backend.chains().ok_or_else(|| Error::new(ErrorKind::Unsupported, "the back end has no chains"))
+}
+
+impl Chain {
+    pub(crate) fn new(driver: &Arc<Driver>, launches: &[Launch<'_>]) -> Result<Self> {
+        // SAFETY: the launches are as for `NativeStream::launch`.
+        let raw = driver.call(|backend| unsafe { chains(backend)?.create_chain(launches) })?;
+        Ok(Self { driver: Arc::clone(driver), raw })
+    }
+
+    /// There must be a launch for each node.
+    pub(crate) fn rewrite(&mut self, launches: &[Launch<'_>]) -> Result<()> {
+        self.driver.call(|backend| {
+            let chains = chains(backend)?;
+            launches.iter().enumerate().try_for_each(|(node, launch)| {
+                // SAFETY: the owner is alive, and the launch is as for `NativeStream::launch`.
+                unsafe { chains.rewrite_node(self.raw, node, *launch) }
+            })
+        })
+    }
+
+    pub(crate) fn launch(&mut self, stream: &NativeStream) -> Result<()> {
+        // SAFETY: both owners are alive, and every node was just written.
+        self.driver.call(|backend| unsafe { chains(backend)?.launch_chain(stream.raw, self.raw) })
+    }
+}
+
+impl Drop for Chain {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner, and the chain is not in flight.
+        self.driver.destroy(|backend| unsafe { chains(backend)?.destroy_chain(self.raw) });
+    }
+}

@@ -1,0 +1,74 @@
+//! Native events.
+
+use std::sync::Arc;
+
+use super::adopted::interop;
+use super::{Driver, Release};
+use crate::Result;
+use crate::backend::{EventHandle, EventKind, RawEvent};
+
+pub(crate) struct Event {
+    driver: Arc<Driver>,
+    pub(super) raw: RawEvent,
+    pub(crate) kind: EventKind,
+    /// Present if it is someone else's.
+    release: Option<Release>,
+}
+
+impl Event {
+    pub(crate) fn new(driver: &Arc<Driver>, kind: EventKind) -> Result<Self> {
+        let raw = driver.vital(|backend| backend.create_event(kind))?;
+        Ok(Self { driver: Arc::clone(driver), raw, kind, release: None })
+    }
+
+    /// # Safety
+    ///
+    /// It is a recorded event of this device, and stays as it is until `release` runs.
+    pub(crate) unsafe fn adopt(
+        driver: &Arc<Driver>,
+        event: EventHandle,
+        release: Release,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let raw = driver.call(|backend| unsafe { interop(backend)?.adopt_event(event) })?;
+        Ok(Self {
+            driver: Arc::clone(driver),
+            raw,
+            kind: EventKind::Polled,
+            release: Some(release),
+        })
+    }
+
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    pub(crate) fn handle(&self) -> Result<EventHandle> {
+        // SAFETY: the owner is alive.
+        self.driver.call(|backend| unsafe { interop(backend)?.event_handle(self.raw) })
+    }
+
+    pub(crate) fn is_complete(&self) -> Result<bool> {
+        // SAFETY: the owner is alive.
+        self.driver.vital(|backend| unsafe { backend.query_event(self.raw) })
+    }
+
+    /// The event must be sleepable.
+    pub(crate) fn sleep(&self) -> Result<()> {
+        // SAFETY: the owner is alive.
+        self.driver.call(|backend| unsafe { backend.synchronize_event(self.raw) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let (driver, raw) = (&self.driver, self.raw);
+        // SAFETY: this is the only owner.
+        unsafe {
+            match self.release.take() {
+                Some(release) => release.after(driver, |b| interop(b)?.disown_event(raw)),
+                None => _ = driver.destroy(|backend| backend.destroy_event(raw)),
+            }
+        }
+    }
+}

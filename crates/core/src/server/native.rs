@@ -1,0 +1,181 @@
+//! Native calls on their way through the server.
+//!
+//! The closure is the user's and may block, so a helper runs it while the stream is held. That
+//! helper stays for a moment, which spares a run of calls a wake-up each.
+
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::Lane;
+use super::flight::Confirmation;
+use super::perform::{Outcome, Performer};
+use crate::backend::DevicePtr;
+use crate::buffer::Access;
+use crate::error::Site;
+use crate::fence::Stage;
+use crate::helpers::Crew;
+use crate::interop::{Closure, NativeCall, States};
+use crate::memory::{Mode, Region};
+use crate::process::{Visit, outlive_exit};
+use crate::spin::Spin;
+use crate::sync::Mutex;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::{Error, ErrorKind, Fence, Result};
+
+pub(crate) struct NativeWork {
+    /// None once a helper has it.
+    closure: Option<Arc<Closure>>,
+    pub(super) accesses: Box<[(Region, Mode)]>,
+}
+
+impl NativeWork {
+    pub(crate) fn new<'a>(
+        closure: Arc<Closure>,
+        buffers: impl Iterator<Item = Access<'a>>,
+    ) -> Self {
+        let accesses = buffers.map(|access| (access.region, access.mode)).collect();
+        Self { closure: Some(closure), accesses }
+    }
+}
+
+struct Job {
+    closure: Arc<Closure>,
+    buffers: SmallVec<[DevicePtr; 8]>,
+    returned: Fence,
+}
+
+/// One stream's side of its native calls, of which at most one is under way.
+#[derive(Default)]
+pub(super) struct Caller {
+    desk: Mutex<Desk>,
+    /// Whether the desk has a job, for the helper to spin on.
+    has_job: AtomicBool,
+    states: Mutex<States>,
+}
+
+#[derive(Default)]
+struct Desk {
+    job: Option<Job>,
+    is_staffed: bool,
+    /// Of the call that has just returned.
+    confirmation: Option<Confirmation>,
+}
+
+impl Caller {
+    fn start(self: &Arc<Self>, lane: &Arc<Lane>, job: Job) {
+        let mut desk = self.desk.lock();
+        desk.job = Some(job);
+        self.has_job.store(true, Relaxed);
+        if !mem::replace(&mut desk.is_staffed, true) {
+            drop(desk);
+            let (caller, lane) = (Arc::clone(self), Arc::clone(lane));
+            Crew::Tasks.spawn(move || caller.serve(&lane));
+        }
+    }
+
+    fn serve(&self, lane: &Lane) {
+        let spin = Spin::for_server(lane.server.config.wait_policy);
+        while let Some(Job { closure, buffers, returned }) = self.next_job(spin) {
+            returned.resolve(self.call(lane, closure, &buffers));
+        }
+    }
+
+    fn next_job(&self, spin: Spin) -> Option<Job> {
+        let start = Instant::now();
+        #[expect(clippy::missing_spin_loop, reason = "the pause has one")]
+        while !self.has_job.load(Relaxed) && spin.pause(start) {}
+        let mut desk = self.desk.lock();
+        self.has_job.store(false, Relaxed);
+        desk.is_staffed = desk.job.is_some();
+        desk.job.take()
+    }
+
+    fn call(&self, lane: &Lane, closure: Arc<Closure>, buffers: &[DevicePtr]) -> Result<()> {
+        let Some(_visit) = Visit::begin() else { return Err(outlive_exit()) };
+        let mut states = mem::take(&mut *self.states.lock());
+        let mut call =
+            NativeCall { stream: lane.handle, buffers, states: &mut states, confirmation: None };
+        let (mut closure, mut outcome) = (Some(closure), Ok(()));
+        let entered = lane.server.driver.enter(&mut || {
+            let run = || {
+                let Some(closure) = closure.take() else { return Ok(()) };
+                let outcome = closure.get().map_or(Ok(()), |closure| closure(&mut call));
+                // Its destructor counts as a part of the call, which saves waking another helper.
+                drop(Arc::into_inner(closure).and_then(|mut closure| closure.take()));
+                outcome
+            };
+            outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+                Err(Error::panicked(ErrorKind::Task, "the closure", panic))
+            });
+        });
+        self.desk.lock().confirmation = call.confirmation;
+        *self.states.lock() = states;
+        entered.and(outcome)
+    }
+
+    /// Drops the calls' states, newest first. The stream is empty, and not yet destroyed.
+    pub(super) fn retire(&self, lane: &Lane) {
+        let mut states = mem::take(&mut *self.states.lock());
+        let mut drop_each = || {
+            while let Some(state) = states.pop() {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(state)));
+            }
+        };
+        match Visit::begin() {
+            // A lost device may have no context to enter.
+            Some(_visit) => {
+                lane.server.driver.enter(&mut drop_each).unwrap_or_else(|_| drop_each())
+            }
+            None => mem::forget(states),
+        }
+    }
+}
+
+impl Performer<'_> {
+    pub(super) fn native(&mut self, work: &mut NativeWork, site: &Site) -> Result<Outcome> {
+        self.call_natively(|| work.closure.take(), &work.accesses, site)
+    }
+
+    /// Starts a native call, or sees whether the one that it started has returned.
+    pub(super) fn call_natively(
+        &mut self,
+        closure: impl FnOnce() -> Option<Arc<Closure>>,
+        accesses: &[(Region, Mode)],
+        site: &Site,
+    ) -> Result<Outcome> {
+        if let Some(returned) = self.flight.loan() {
+            let outcome = match returned.is_complete() {
+                Ok(false) => return Ok(Outcome::Held(Some((returned.clone(), Stage::Resolved)))),
+                outcome => outcome,
+            };
+            self.flight.end_loan();
+            let confirmation = self.flight.caller().desk.lock().confirmation.take();
+            match (outcome, confirmation) {
+                (Err(error), _) => self.fail(error.during(site))?,
+                (_, Some(confirm)) if self.failure.is_none() => self.flight.doubt(confirm, site),
+                _ => {}
+            }
+            return Ok(Outcome::Done);
+        }
+        if self.failure.is_some() {
+            return Ok(Outcome::Done);
+        }
+        self.flight.checkpoint()?;
+        if self.flight.lane().handle.is_none() && !self.flight.is_empty() {
+            return Ok(Outcome::Held(None));
+        }
+        let Some(closure) = closure() else { return Ok(Outcome::Done) };
+        let buffers = accesses.iter().map(|(region, _)| region.address).collect();
+        let (job, caller) = (
+            Job { closure, buffers, returned: self.flight.lend()? },
+            Arc::clone(self.flight.caller()),
+        );
+        caller.start(self.flight.lane(), job);
+        Ok(Outcome::Advanced)
+    }
+}
