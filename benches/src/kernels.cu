@@ -1,4 +1,4 @@
-// The three steps do not commute, so a lost launch, a swap or a stale argument changes the result.
+// The steps do not commute, so a lost launch, a swap or a stale argument changes the result.
 
 extern "C" __global__ void multiply(unsigned* x, unsigned k) {
     if (blockIdx.x == 0 && threadIdx.x == 0) *x = *x * 3 + k;
@@ -12,9 +12,24 @@ extern "C" __global__ void add(unsigned* x, unsigned k) {
     if (blockIdx.x == 0 && threadIdx.x == 0) *x += k + gridDim.x;
 }
 
-// Takes at least a millisecond for each of `k`.
+// Nanoseconds, by a clock whose rate does not change with the processor's.
+__device__ inline long long now() {
+#if defined(__CUDA_ARCH__)
+    long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+#elif defined(__AMDGCN__)
+    return wall_clock64() * 10;  // It ticks at 100 MHz.
+#else
+    return clock64();
+#endif
+}
+
+// Takes `k` nanoseconds. It sleeps until the end is near, so that on the CPU it leaves the core free.
 extern "C" __global__ void linger(unsigned* x, unsigned k) {
     if (blockIdx.x != 0 || threadIdx.x != 0) return;
-    for (unsigned i = 0; i < k; i++) __nanosleep(1000000);
-    *x += k;
+    long long end = now() + k;
+    for (long long left = k; left > 0; left = end - now())
+        if (left > 200000) __nanosleep(left > 4000000 ? 1000000 : (unsigned)left / 4);
+    *x = *x * 3 + k;
 }

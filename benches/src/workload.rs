@@ -1,85 +1,128 @@
 //! The launches that every contender makes, and what they must compute.
 
-use anyhow::Result;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
+use anyhow::{Result, ensure};
+
+use crate::contenders::Lane;
+
+/// The kernels, in CUDA C. Each takes a pointer to one number, and a number.
 pub const SOURCE: &str = include_str!("kernels.cu");
+/// Their names.
 pub const KERNELS: [&str; 4] = ["multiply", "rotate", "add", "linger"];
+/// The threads in a block.
 pub const BLOCK: u32 = 32;
 
 /// One launch.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Step {
     /// An index into [`KERNELS`].
     pub kernel: usize,
+    /// The size of the grid.
     pub blocks: u32,
+    /// The kernel's second argument.
     pub argument: u32,
 }
 
 impl Step {
-    pub fn linger(milliseconds: u32) -> Self {
-        Self { kernel: 3, blocks: 1, argument: milliseconds }
+    /// A kernel that takes this long, up to four seconds.
+    pub(crate) fn linger(time: Duration) -> Self {
+        Self { kernel: 3, blocks: 1, argument: time.as_nanos() as u32 }
     }
 
     fn apply(&self, x: u32) -> u32 {
         match self.kernel {
-            0 => x.wrapping_mul(3).wrapping_add(self.argument),
             1 => x.rotate_left(5) ^ self.argument,
             2 => x.wrapping_add(self.argument).wrapping_add(self.blocks),
-            _ => x.wrapping_add(self.argument),
+            _ => x.wrapping_mul(3).wrapping_add(self.argument),
         }
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Order {
-    /// One kernel and grid.
+pub(crate) enum Kernels {
+    /// One tiny kernel, and one grid.
     Same,
-    /// A random kernel and grid each time.
+    /// A random tiny kernel and grid each time.
     Random,
+    /// Each takes this long, and up to 15 ns more.
+    Lasting(Duration),
 }
 
 /// Steps with a new argument each. No two seeds give the same sequence.
-pub fn steps(order: Order, count: usize, seed: u64) -> Vec<Step> {
+pub(crate) fn steps(kernels: Kernels, count: usize, seed: u64) -> Vec<Step> {
     let step = |index: u64| {
         let mut bits = (seed << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         bits = (bits ^ bits >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let (argument, choice) = ((bits >> 16) as u32, (bits >> 48) as u32);
-        match order {
-            Order::Same => Step { kernel: 0, blocks: 1, argument },
-            Order::Random => {
+        match kernels {
+            Kernels::Same => Step { kernel: 0, blocks: 1, argument },
+            Kernels::Random => {
                 Step { kernel: choice as usize % 3, blocks: 1 + choice / 3 % 4, argument }
             }
+            Kernels::Lasting(time) => Step::linger(time + Duration::from_nanos(bits >> 60)),
         }
     };
     (0..count as u64).map(step).collect()
 }
 
-/// A stream, and the one number that its kernels work on.
-pub trait Lane: Send {
-    fn launch(&mut self, step: Step) -> Result<()>;
-    fn wait(&mut self) -> Result<()>;
-    /// Makes a graph of the steps, ready for `replay`.
-    fn record(&mut self, steps: &[Step]) -> Result<()>;
-    fn replay(&mut self) -> Result<()>;
-    /// Reads the number and sets it to zero.
-    fn take(&mut self) -> Result<u32>;
+/// A lane, and the number that it should hold.
+pub(crate) struct Checked {
+    lane: Box<dyn Lane>,
+    expected: u32,
+}
 
-    fn launch_all(&mut self, steps: &[Step]) -> Result<()> {
-        steps.iter().try_for_each(|step| self.launch(*step))
+impl Checked {
+    pub fn new(lane: Box<dyn Lane>) -> Self {
+        Self { lane, expected: 0 }
     }
 
     /// Fails unless exactly these steps have run since the last check.
-    fn check(&mut self, steps: &[Step]) -> Result<()> {
-        let (got, wanted) = (self.take()?, steps.iter().fold(0, |x, step| step.apply(x)));
-        anyhow::ensure!(got == wanted, "the kernels computed {got}, and not {wanted}");
+    pub fn check(&mut self, steps: &[Step]) -> Result<()> {
+        let found = self.lane.read()?;
+        self.compare(found, steps)
+    }
+
+    /// The same, for a number that has been read.
+    pub fn compare(&mut self, found: u32, steps: &[Step]) -> Result<()> {
+        self.expected = steps.iter().fold(self.expected, |x, step| step.apply(x));
+        ensure!(found == self.expected, "wrong result: {found}, and not {}", self.expected);
         Ok(())
     }
 }
 
-/// A way to launch kernels, with a lane for each thread that a scenario may use.
-pub struct Contender {
-    pub name: &'static str,
-    pub lanes: Vec<Box<dyn Lane>>,
+impl Deref for Checked {
+    type Target = dyn Lane;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.lane
+    }
 }
 
-pub const LANES: usize = 8;
+impl DerefMut for Checked {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut *self.lane
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::contenders::server;
+
+    #[test]
+    fn a_lost_swapped_or_repeated_launch_is_a_wrong_result() {
+        let contender = (server::BATCHED.open)(&streamfence::cpu::devices().unwrap()[0]).unwrap();
+        let all = steps(Kernels::Same, 3, 1);
+        let outcome = |order: &[usize]| {
+            let mut lane = Checked::new(contender.lane().unwrap());
+            order.iter().for_each(|&index| lane.launch(all[index]).unwrap());
+            lane.check(&all)
+        };
+        outcome(&[0, 1, 2]).unwrap();
+        for order in [&[0, 2][..], &[1, 0, 2], &[0, 1, 1, 2]] {
+            assert!(outcome(order).unwrap_err().to_string().starts_with("wrong result"));
+        }
+    }
+}

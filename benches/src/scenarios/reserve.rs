@@ -3,7 +3,7 @@
 //! The weights are left out, since they would flatter the ratio of reserved to used memory.
 
 use anyhow::{Result, ensure};
-use streamfence::{Buffer, DeviceInfo};
+use streamfence::{Buffer, Device};
 
 const STREAMS: usize = 8;
 const LAYERS: usize = 12;
@@ -53,8 +53,7 @@ fn requests(count: usize, seed: u64) -> Vec<Step> {
 }
 
 /// Gives the most that was reserved, and the most that was in use.
-pub fn run(info: &DeviceInfo, requests_per_stream: usize) -> Result<(usize, usize)> {
-    let device = streamfence::open(&info.spec())?;
+pub fn run(device: &Device, requests_per_stream: usize) -> Result<(usize, usize)> {
     let mut lanes = Vec::new();
     for seed in 0..STREAMS as u64 {
         let tensors: Vec<Option<Buffer<u16>>> = vec![None; CACHE + LAYERS];

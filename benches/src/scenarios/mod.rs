@@ -1,0 +1,60 @@
+//! What is measured.
+//!
+//! To add a scenario, return it from one of these modules' `all`, or list a new module below:
+//!
+//! ```text
+//! Scenario::new("fill 1 MiB", Unit::Seconds, |seat| {
+//!     let stream = seat.device()?.stream()?;   // Or `seat.lane()`, for every contender.
+//!     let mut buffer = stream.alloc::<u8>(1 << 20)?;
+//!     Ok(move |round: Round| {
+//!         let samples = (0..round.size).map(|_| seconds(|| ...)).collect();
+//!         ...                                  // Check the result.
+//!         samples
+//!     })
+//! })
+//! .goals([Goal::AtMost(1e-3)])
+//! ```
+//!
+//! Stored reports are compared by name, so a scenario that changes its meaning needs a new name.
+
+mod cache;
+mod caller;
+pub mod first_result;
+mod latency;
+mod memory;
+mod rates;
+mod reserve;
+mod saxpy;
+mod scaling;
+mod tracing;
+mod two_cores;
+mod waiting;
+
+use streamfence::DeviceInfo;
+
+use crate::scenario::Scenario;
+
+/// Every back end has the same names.
+pub fn all(info: &DeviceInfo, quick: bool) -> Vec<Scenario> {
+    let is_cpu = info.backend == "cpu";
+    let groups = [
+        // First, because these measure the whole process, and cubecl's thread never rests.
+        waiting::all(),
+        rates::all(),
+        caller::all(),
+        latency::all(quick),
+        scaling::all(),
+        two_cores::all(is_cpu),
+        memory::all(quick),
+        saxpy::all(is_cpu, quick),
+        tracing::all(),
+        cache::all(),
+        first_result::all(),
+    ];
+    groups.into_iter().flatten().collect()
+}
+
+/// Waits for a thread, and passes its panic on.
+fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

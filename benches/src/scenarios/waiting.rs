@@ -1,0 +1,90 @@
+//! What idleness and long waits cost.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use cpu_time::ProcessTime;
+
+use crate::contenders::{CUBECL, skip};
+use crate::goal::Goal;
+use crate::report::Unit;
+use crate::scenario::{Pace, Round, Scenario, seconds};
+use crate::seat::Seat;
+use crate::workload::{Kernels, Step, steps};
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        long_wait().pace(Pace::Once).goals([Goal::AtMost(0.03)]),
+        idle().pace(Pace::Once).goals([Goal::AtMost(0.002)]),
+        wake_up("wake-up after a long wait", 0),
+        // The server may choose its way of waiting by what the stream did before.
+        wake_up("wake-up after a long wait that follows short ones", 64),
+    ]
+}
+
+/// The whole process's CPU time, as a share of one core.
+fn cpu_share(during: impl FnOnce() -> Result<()>) -> Result<Vec<f64>> {
+    let cpu = ProcessTime::try_now()?;
+    let time = seconds(during)?;
+    Ok(vec![cpu.try_elapsed()?.as_secs_f64() / time])
+}
+
+/// Only streamfence's share is small enough to need a long look.
+fn span(seat: &Seat) -> Duration {
+    Duration::from_millis(if seat.config().is_ok() && !seat.quick { 1_000 } else { 200 })
+}
+
+fn long_wait() -> Scenario {
+    Scenario::new("CPU during a long wait", Unit::CoreUsed, |seat| {
+        if seat.entrant.name == CUBECL {
+            // It has no kernel that lasts, and once started it would spoil the next scenario.
+            return skip("its kernels cannot read a clock");
+        }
+        let (mut lane, step) = (seat.lane()?, Step::linger(span(seat)));
+        let first = Step::linger(Duration::ZERO);
+        lane.launch(first).and_then(|()| lane.check(&[first]))?;
+        Ok(move |_| {
+            let share = cpu_share(|| lane.launch(step).and_then(|()| lane.wait()))?;
+            lane.check(&[step]).map(|()| share)
+        })
+    })
+}
+
+/// The time that follows a burst of work.
+fn idle() -> Scenario {
+    Scenario::new("CPU while idle", Unit::CoreUsed, |seat| {
+        let (mut lane, span) = (seat.lane()?, span(seat));
+        Ok(move |round: Round| {
+            let steps = steps(Kernels::Same, 256, round.seed);
+            steps.iter().try_for_each(|step| lane.launch(*step))?;
+            lane.check(&steps)?;
+            cpu_share(|| {
+                thread::sleep(span);
+                Ok(())
+            })
+        })
+    })
+}
+
+/// How much longer than its kernel a launch and wait takes. That includes the launch.
+fn wake_up(name: &str, short_waits: usize) -> Scenario {
+    let scenario = Scenario::new(name, Unit::Seconds, move |seat| {
+        let mut lane = seat.lane()?;
+        Ok(move |round: Round| {
+            // The last of these leaves the server awake, so that the launch itself is quick.
+            let mut steps = match short_waits {
+                0 => vec![Step::linger(Duration::from_millis(2))],
+                _ => steps(Kernels::Same, short_waits, round.seed),
+            };
+            steps.iter().try_for_each(|step| lane.launch(*step).and_then(|()| lane.wait()))?;
+            // Of varying length, so that it does not keep step with anything that polls.
+            let length = Duration::from_micros(20_000 + round.seed * 1_237 % 4_000);
+            let long = Step::linger(length);
+            let time = seconds(|| lane.launch(long).and_then(|()| lane.wait()))?;
+            steps.push(long);
+            lane.check(&steps).map(|()| vec![(time - length.as_secs_f64()).max(0.0)])
+        })
+    });
+    scenario.pace(Pace::Growing(1, 1)).goals([Goal::AtMost(200e-6)])
+}
