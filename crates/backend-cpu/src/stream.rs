@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -45,7 +45,8 @@ struct Queue {
 }
 
 enum Waiter {
-    Stream(Arc<Stream>),
+    /// With its device, which need not be that of the stream that it waits for.
+    Stream(Arc<Stream>, Weak<Device>),
     Sleeper(Thread),
 }
 
@@ -112,7 +113,8 @@ impl Stream {
                     Operation::Wait(point) => {
                         batch.push_front(Operation::Wait(point.clone()));
                         self.put_back(&mut batch);
-                        if point.stream.enlist(point.count, Waiter::Stream(Arc::clone(&self))) {
+                        let waiter = Waiter::Stream(Arc::clone(&self), Arc::downgrade(device));
+                        if point.stream.enlist(point.count, waiter) {
                             return;
                         }
                         break;
@@ -122,7 +124,7 @@ impl Stream {
                     // The stream stays active, so that nothing schedules it again.
                     return;
                 }
-                self.finish_one(device);
+                self.finish_one();
             }
             if self.linger(device) && device.pool.has_line() {
                 return device.pool.requeue(self);
@@ -172,7 +174,7 @@ impl Stream {
         waits
     }
 
-    fn finish_one(&self, device: &Arc<Device>) {
+    fn finish_one(&self) {
         let finished = self.finished.fetch_add(1, SeqCst) + 1;
         if finished < self.wake_at.load(SeqCst) {
             return;
@@ -184,7 +186,11 @@ impl Stream {
         drop(waiters);
         for (_, waiter) in due {
             match waiter {
-                Waiter::Stream(stream) => device.pool.schedule(device, stream),
+                Waiter::Stream(stream, device) => {
+                    if let Some(device) = device.upgrade() {
+                        device.pool.schedule(&device, stream);
+                    }
+                }
                 Waiter::Sleeper(thread) => thread.unpark(),
             }
         }

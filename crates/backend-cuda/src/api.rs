@@ -45,6 +45,7 @@ entry_points! {
         fn cuDeviceGetName(name: *mut c_char, capacity: c_int, device: CUdevice);
         fn cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice);
         fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+        fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
         fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
         fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
 
@@ -68,6 +69,7 @@ entry_points! {
         fn cuEventDestroy_v2(event: CUevent);
 
         fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps);
+        fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize);
         fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
         fn cuMemPoolDestroy(pool: CUmemoryPool);
         fn cuMemAllocFromPoolAsync(
@@ -83,6 +85,7 @@ entry_points! {
         fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, n: usize, stream: CUstream);
         fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, n: usize, stream: CUstream);
         fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, n: usize, stream: CUstream);
+        fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, n: usize, stream: CUstream);
         fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
         fn cuMemsetD8Async(to: CUdeviceptr, value: u8, count: usize, stream: CUstream);
         fn cuMemsetD16Async(to: CUdeviceptr, value: u16, count: usize, stream: CUstream);

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
-    Pattern, RawEvent, RawModule, RawStream, StridedCopies, Timing,
+    Pattern, Peers, RawEvent, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -17,8 +17,8 @@ use crate::{compile, event, module, stream};
 /// One NVIDIA GPU, through its primary context.
 #[derive(Debug)]
 pub struct CudaBackend {
-    context: Context,
-    heap: Heap,
+    pub(crate) context: Context,
+    pub(crate) heap: Heap,
 }
 
 impl CudaBackend {
@@ -199,6 +199,10 @@ unsafe impl ComputeBackend for CudaBackend {
 
     fn interop(&self) -> Option<&dyn Interop> {
         Some(&self.context)
+    }
+
+    fn peers(&self) -> Option<&dyn Peers> {
+        Some(self)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

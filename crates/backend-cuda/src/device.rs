@@ -36,7 +36,7 @@ fn count(api: &Api) -> Result<usize> {
     Ok(unsafe { written(|count| api.cuDeviceGetCount(count)) }?.max(0) as usize)
 }
 
-fn find(api: &Api, index: usize) -> Result<CUdevice> {
+pub(crate) fn find(api: &Api, index: usize) -> Result<CUdevice> {
     let count = count(api)?;
     if index >= count {
         return Err(no_such_device("cuda", index, count));

@@ -5,10 +5,12 @@ use std::mem;
 use std::ptr::NonNull;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+use cudarc::driver::sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 use cudarc::driver::sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
 use cudarc::driver::sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
 use cudarc::driver::sys::{
-    CU_MEMHOSTALLOC_PORTABLE, CUdevice, CUmemLocation, CUmemPoolProps, CUmemoryPool,
+    CU_MEMHOSTALLOC_PORTABLE, CUdevice, CUmemAccessDesc, CUmemLocation, CUmemPoolProps,
+    CUmemoryPool,
 };
 use streamfence_core::backend::support::written;
 use streamfence_core::backend::{DevicePtr, RawStream};
@@ -47,18 +49,28 @@ impl Heap {
     }
 
     fn pool(api: &Api, device: CUdevice) -> Result<Self, Status> {
-        // SAFETY: zero is the default of every property. A location is its type and an integer,
-        // whose field has different names in different bindings.
+        // SAFETY: zero is the default of every property.
         unsafe {
             let mut properties: CUmemPoolProps = mem::zeroed();
             properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-            let location = [CU_MEM_LOCATION_TYPE_DEVICE as c_int, device];
-            properties.location = mem::transmute::<[c_int; 2], CUmemLocation>(location);
+            properties.location = location_of(device);
             let pool = written(|pool| api.cuMemPoolCreate(pool, &properties))?;
             let side = stream::create(api, &StreamOptions::default())
                 .inspect_err(|_| _ = api.cuMemPoolDestroy(pool))?;
             Ok(Self::Pool { pool, side })
         }
+    }
+
+    /// Maps the pool's memory, present and future, into another device. The driver stages copies of
+    /// memory that is not mapped.
+    pub(crate) fn open_to(&self, api: &Api, peer: CUdevice) -> Result<(), Status> {
+        let &Self::Pool { pool, .. } = self else { return Ok(()) };
+        let access = CUmemAccessDesc {
+            location: location_of(peer),
+            flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the pool is live, and the list has one entry.
+        unsafe { api.cuMemPoolSetAccess(pool, &access, 1) }
     }
 
     pub(crate) fn allocate(&self, api: &Api, bytes: usize) -> Result<DevicePtr, Status> {
@@ -100,6 +112,12 @@ impl Heap {
         // SAFETY: the caller's promise.
         unsafe { api.cuStreamDestroy_v2(side.as_ptr()).and(api.cuMemPoolDestroy(pool)) }
     }
+}
+
+fn location_of(device: CUdevice) -> CUmemLocation {
+    // SAFETY: a location is its type and an integer, whose field has different names in different
+    // bindings.
+    unsafe { mem::transmute::<[c_int; 2], _>([CU_MEM_LOCATION_TYPE_DEVICE as c_int, device]) }
 }
 
 pub(crate) fn available(api: &Api) -> Result<usize, Status> {

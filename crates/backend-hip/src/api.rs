@@ -50,6 +50,7 @@ entry_points! {
         fn hipGetDeviceCount(count: *mut c_int);
         fn hipGetDevicePropertiesR0600(properties: *mut hipDeviceProp_tR0600, device: c_int);
         fn hipDeviceGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+        fn hipDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
         fn hipGetDevice(device: *mut c_int);
         fn hipSetDevice(device: c_int);
 
@@ -66,6 +67,7 @@ entry_points! {
         fn hipEventDestroy(event: hipEvent_t);
 
         fn hipMemPoolCreate(pool: *mut hipMemPool_t, properties: *const hipMemPoolProps);
+        fn hipMemPoolSetAccess(pool: hipMemPool_t, access: *const hipMemAccessDesc, count: usize);
         fn hipMemPoolTrimTo(pool: hipMemPool_t, keep: usize);
         fn hipMemPoolDestroy(pool: hipMemPool_t);
         fn hipMallocFromPoolAsync(
@@ -81,6 +83,10 @@ entry_points! {
         fn hipMemcpyHtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoHAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
+        fn hipMemcpyPeerAsync(
+            to: *mut c_void, to_device: c_int, from: *const c_void, from_device: c_int,
+            n: usize, stream: hipStream_t,
+        );
         fn hipMemcpy2DAsync(
             to: *mut c_void, to_pitch: usize, from: *const c_void, from_pitch: usize,
             width: usize, rows: usize, kind: hipMemcpyKind, stream: hipStream_t,

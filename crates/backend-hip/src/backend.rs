@@ -18,8 +18,8 @@ use crate::stream;
 /// One AMD GPU.
 #[derive(Debug)]
 pub struct HipBackend {
-    context: Context,
-    pool: Option<Pool>,
+    pub(crate) context: Context,
+    pub(crate) pool: Option<Pool>,
 }
 
 impl HipBackend {
@@ -231,6 +231,10 @@ unsafe impl ComputeBackend for HipBackend {
 
     fn interop(&self) -> Option<&dyn Interop> {
         Some(&self.context)
+    }
+
+    fn peers(&self) -> Option<&dyn Peers> {
+        Some(self)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -27,6 +27,7 @@ mod image;
 mod interop;
 mod memory;
 mod module;
+mod peers;
 mod status;
 mod stream;
 mod strided;

@@ -1,11 +1,12 @@
 //! Device and pinned memory.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem;
 use std::ptr::{self, NonNull};
 
 use cubecl_hip_sys::{
-    hipHostMallocPortable, hipMemAllocationType_hipMemAllocationTypePinned,
+    hipHostMallocPortable, hipMemAccessDesc, hipMemAccessFlags_hipMemAccessFlagsProtReadWrite,
+    hipMemAllocationType_hipMemAllocationTypePinned, hipMemLocation,
     hipMemLocationType_hipMemLocationTypeDevice, hipMemPool_t, hipMemPoolProps, hipStream_t,
 };
 use streamfence_core::StreamOptions;
@@ -51,6 +52,19 @@ impl Pool {
             trial.inspect_err(|_| _ = pool.destroy(api)).map(|()| pool)
         });
         pool.ok()
+    }
+
+    /// Maps the pool's memory, present and future, into another device.
+    pub(crate) fn open_to(&self, api: &Api, peer: c_int) -> Result<(), Status> {
+        let access = hipMemAccessDesc {
+            location: hipMemLocation {
+                type_: hipMemLocationType_hipMemLocationTypeDevice,
+                id: peer,
+            },
+            flags: hipMemAccessFlags_hipMemAccessFlagsProtReadWrite,
+        };
+        // SAFETY: the pool is live, and the list has one entry.
+        unsafe { api.hipMemPoolSetAccess(self.handle, &access, 1) }
     }
 
     pub(crate) fn allocate(&self, api: &Api, bytes: usize) -> Result<DevicePtr, Status> {

@@ -105,4 +105,6 @@ pub struct Capabilities {
     pub timing: bool,
     /// Streams and events can be shared with other users of the driver.
     pub interop: bool,
+    /// A buffer's address is ordinary memory of this process. The server relies on that.
+    pub host_memory: bool,
 }

@@ -101,7 +101,7 @@ extern "C" fn hipEventRecord(event: usize, stream: usize) -> hipError_t {
 
 #[unsafe(no_mangle)]
 extern "C" fn hipEventQuery(event: usize) -> hipError_t {
-    call(|_| require(EVENTS.get(event)?.is_complete()?, Code(hipError_t_hipErrorNotReady)))
+    call(|_| require(EVENTS.get_anywhere(event)?.is_complete()?, Code(hipError_t_hipErrorNotReady)))
 }
 
 #[unsafe(no_mangle)]
@@ -124,7 +124,7 @@ extern "C" fn hipEventElapsedTime(millis: &mut f32, from: usize, to: usize) -> h
 extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, flags: c_uint) -> hipError_t {
     call(|backend| {
         require(flags == 0, INVALID_VALUE)?;
-        let (stream, event) = (STREAMS.get(stream)?, EVENTS.get(event)?);
+        let (stream, event) = (STREAMS.get(stream)?, EVENTS.get_anywhere(event)?);
         let recorded = event.recorded.lock().unwrap();
         if *recorded {
             // SAFETY: both are live, and the event is recorded.

@@ -1,6 +1,6 @@
 //! Memory, pools, copies and fills.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_uint};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, RwLock};
@@ -29,16 +29,18 @@ type Freed = Mutex<Vec<(DevicePtr, usize, Arc<Stream>)>>;
 
 static BLOCKS: RwLock<BTreeMap<u64, Block>> = RwLock::new(BTreeMap::new());
 static POOLS: Table<Freed> = Table::new();
+/// Pools, with the other devices that may reach them.
+static OPENED: RwLock<BTreeSet<(usize, usize)>> = RwLock::new(BTreeSet::new());
 
 fn here() -> Place {
     Place::Device(CURRENT.get())
 }
 
-fn check(address: u64, bytes: usize, place: Place) -> Result {
+fn check(address: u64, bytes: usize, place: Place) -> Result<Block> {
     let blocks = BLOCKS.read().unwrap();
     let (start, block) = blocks.range(..=address).next_back().ok_or(INVALID_VALUE)?;
     let room = block.bytes.saturating_sub((address - start) as usize);
-    require(block.place == place && (1..=room).contains(&bytes), INVALID_VALUE)
+    require(block.place == place && (1..=room).contains(&bytes), INVALID_VALUE).map(|()| *block)
 }
 
 fn pinned(address: u64, bytes: usize) -> Result<NonNull<u8>> {
@@ -47,7 +49,7 @@ fn pinned(address: u64, bytes: usize) -> Result<NonNull<u8>> {
 }
 
 pub fn on_device(address: u64, bytes: usize) -> Result<DevicePtr> {
-    check(address, bytes, here()).map(|()| DevicePtr(address))
+    check(address, bytes, here()).map(|_| DevicePtr(address))
 }
 
 fn allocate(backend: Backend, bytes: usize, place: Place, pool: Option<usize>) -> Result<u64> {
@@ -187,6 +189,52 @@ extern "C" fn hipMemcpyDtoDAsync(to: u64, from: u64, n: usize, on: usize) -> hip
         Ok(unsafe {
             backend.copy(STREAMS.get(on)?.raw, on_device(to, n)?, on_device(from, n)?, n)
         }?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipDeviceCanAccessPeer(can: &mut c_int, one: c_int, other: c_int) -> hipError_t {
+    call(|_| {
+        device(one)
+            .and(device(other))
+            .map(|_| *can = (one != other && !has_flaw("no-peers")).into())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemPoolSetAccess(
+    pool: usize,
+    access: &hipMemAccessDesc,
+    count: usize,
+) -> hipError_t {
+    call(|_| {
+        POOLS.get(pool).and(device(access.location.id))?;
+        let valid = access.flags == hipMemAccessFlags_hipMemAccessFlagsProtReadWrite
+            && access.location.type_ == hipMemLocationType_hipMemLocationTypeDevice;
+        require(valid && count == 1, INVALID_VALUE)?;
+        OPENED.write().unwrap().insert((pool, access.location.id as usize));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipMemcpyPeerAsync(
+    to: u64,
+    to_device: c_int,
+    from: u64,
+    from_device: c_int,
+    n: usize,
+    on: usize,
+) -> hipError_t {
+    call(|backend| {
+        for (address, owner) in [(to, to_device as usize), (from, from_device as usize)] {
+            let pool =
+                check(address, n, Place::Device(owner))?.pool.filter(|_| owner != CURRENT.get());
+            let is_open = |pool| OPENED.read().unwrap().contains(&(pool, CURRENT.get()));
+            require(pool.is_none_or(is_open), Code(hipError_t_hipErrorPeerAccessNotEnabled))?;
+        }
+        // SAFETY: as for an upload. Both devices are the same hardware underneath.
+        Ok(unsafe { backend.copy(STREAMS.get(on)?.raw, DevicePtr(to), DevicePtr(from), n) }?)
     })
 }
 

@@ -97,6 +97,16 @@ impl<T> Table<T> {
         require(owner == CURRENT.get(), INVALID_DEVICE).map(|()| object)
     }
 
+    /// For the few calls that HIP allows on another device's object.
+    pub fn get_anywhere(&self, handle: usize) -> Result<Arc<T>> {
+        self.0
+            .read()
+            .unwrap()
+            .get(&handle)
+            .map(|(_, object)| Arc::clone(object))
+            .ok_or(INVALID_HANDLE)
+    }
+
     pub fn remove(&self, handle: usize) -> Result<Arc<T>> {
         let object = self.get(handle)?;
         self.0.write().unwrap().remove(&handle).map(|_| object).ok_or(INVALID_HANDLE)

@@ -35,6 +35,8 @@ calls! {
     Download "download",
     Copy "copy",
     Copy2d "copy_2d",
+    AdmitPeer "admit_peer",
+    CopyPeer "copy_peer",
     Fill "fill",
     Compile "compile",
     LoadModule "load_module",

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
-    Pattern, RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
+    Pattern, Peers, RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -30,7 +30,9 @@ pub(super) fn translate<'a>(ledger: &Ledger, mut launch: Launch<'a>) -> Checked<
 // injected loss of the device is reported only once the device is idle, and lasts.
 unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
     fn info(&self) -> DeviceInfo {
-        self.inner.info()
+        let mut info = self.inner.info();
+        info.capabilities.host_memory &= !self.is_apart;
+        info
     }
 
     fn attach_thread(&self) {
@@ -283,7 +285,11 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
     }
 
     fn interop(&self) -> Option<&dyn Interop> {
-        self.inner.interop().map(|_| self as _)
+        self.inner.interop().filter(|_| !self.is_apart).map(|_| self as _)
+    }
+
+    fn peers(&self) -> Option<&dyn Peers> {
+        self.inner.peers().filter(|_| !self.is_apart).map(|_| self as _)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -6,6 +6,7 @@ mod forward;
 mod graphs;
 mod interop;
 mod ledger;
+mod peers;
 mod probe;
 mod strided;
 mod timing;
@@ -44,6 +45,7 @@ pub(crate) const ON_PURPOSE: &str = "on purpose";
 /// ```
 pub struct Instrumented<B> {
     inner: B,
+    is_apart: bool,
     /// An injected loss of the device. Queueing holds this, so that the loss can outwait it.
     lost: RwLock<Option<Error>>,
     // Last, so that the wrapped back end has gone when the probe says so.
@@ -61,7 +63,18 @@ impl Drop for Watcher {
 impl<B: ComputeBackend> Instrumented<B> {
     /// Wraps a back end. Until a fault is planned, it behaves the same.
     pub fn new(backend: B) -> Self {
-        Self { inner: backend, lost: RwLock::new(None), watcher: Watcher(Probe::new()) }
+        Self {
+            inner: backend,
+            is_apart: false,
+            lost: RwLock::new(None),
+            watcher: Watcher(Probe::new()),
+        }
+    }
+
+    /// Hides whatever the back end could share with another device: peers, events and host memory.
+    #[must_use]
+    pub fn apart(self) -> Self {
+        Self { is_apart: true, ..self }
     }
 
     /// The handle to keep when the back end moves into a device.

@@ -14,6 +14,7 @@ mod cache_folder;
 mod caching;
 mod closures;
 mod compiling;
+mod crossing;
 mod debugging;
 mod device_faults;
 mod driver_faults;
@@ -75,6 +76,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         graph_changes::SCENARIOS,
         native_calls::SCENARIOS,
         adoption::SCENARIOS,
+        crossing::SCENARIOS,
         lifetime::SCENARIOS,
         timing::SCENARIOS,
         traces::SCENARIOS,

@@ -43,8 +43,14 @@ impl Context {
 
     /// Opens a device. This loads modules, so no gate kernel may be running.
     pub(crate) fn open_with(&self, config: Config) -> Outcome<Rig> {
+        self.open_as(config, false)
+    }
+
+    /// The same, and [`apart`](Instrumented::apart) from other devices if asked.
+    pub(crate) fn open_as(&self, config: Config, is_apart: bool) -> Outcome<Rig> {
         let keeper = self.keeper()?;
         let backend = Instrumented::new(self.backend()?);
+        let backend = if is_apart { backend.apart() } else { backend };
         let probe = backend.probe();
         self.probes().push(probe.clone());
         let device = Device::new(backend, config)?;

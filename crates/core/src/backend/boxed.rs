@@ -56,6 +56,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         [unsafe] fn launch(stream: RawStream, launch: Launch<'_>) -> Result<()>;
         fn timing() -> Option<&dyn Timing>;
         fn interop() -> Option<&dyn super::Interop>;
+        fn peers() -> Option<&dyn super::Peers>;
         fn chains() -> Option<&dyn Chains>;
     }
 }

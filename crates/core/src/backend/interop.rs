@@ -29,7 +29,8 @@ pub unsafe trait Interop: Send + Sync {
     /// Forgets an adopted stream, which may still hold work.
     unsafe fn disown_stream(&self, stream: RawStream) -> Result<()>;
 
-    /// Starts using a recorded event that someone else owns. It is only queried and waited for.
+    /// Starts using a recorded event that someone else owns. It is only queried and waited for, and
+    /// may be of another device whose back end has the same name.
     unsafe fn adopt_event(&self, event: EventHandle) -> Result<RawEvent>;
 
     /// Forgets an adopted event.

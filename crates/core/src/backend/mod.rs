@@ -10,6 +10,7 @@ mod graphs;
 mod handles;
 mod interop;
 mod launch;
+mod peers;
 mod source;
 mod strided;
 pub mod support;
@@ -27,6 +28,7 @@ pub use handles::{
 };
 pub use interop::Interop;
 pub use launch::{KernelInfo, Launch, PackedArgs};
+pub use peers::Peers;
 pub use source::clean_source;
 pub use strided::{Copy2d, StridedCopies};
 pub use timing::Timing;
@@ -207,6 +209,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// Copies of many rows in one call, if the driver has them. Without, each row is a copy.
     fn strided_copies(&self) -> Option<&dyn StridedCopies> {
+        None
+    }
+
+    /// Direct copies to and from the driver's other devices. Without, they pass through the host.
+    fn peers(&self) -> Option<&dyn Peers> {
         None
     }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use future::FenceFuture;
 pub use signal::Signal;
-pub(crate) use state::{Listening, Place, Progress, Stage, WeakFence};
+pub(crate) use state::{Kin, Listening, Place, Progress, Stage, WeakFence};
 
 use crate::helpers::Crew;
 use crate::{Error, ErrorKind, Result, Stream};

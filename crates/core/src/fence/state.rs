@@ -53,6 +53,14 @@ pub(crate) struct Place {
     pub(crate) number: u64,
 }
 
+/// The same for servers whose streams can wait for each other's events.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kin {
+    Server(u64),
+    /// A hash of the back end's name.
+    Driver(u64),
+}
+
 pub(super) enum Listener {
     Waker(Waker, Stage),
     Callback(Crew, Box<dyn FnOnce(Result<()>) + Send>),
@@ -66,7 +74,7 @@ pub(super) struct Shared {
     state: Mutex<State>,
     resolved: Condvar,
     /// The server that issues it, if one does.
-    server: Option<u64>,
+    server: Option<Kin>,
     /// Where it stands, if a stream gave it to the application.
     place: Option<Place>,
     pub(super) origin: Origin,
@@ -139,11 +147,11 @@ fn wake(waker: Waker) {
 }
 
 impl Fence {
-    pub(crate) fn new(server: Option<u64>, spin: Spin) -> Self {
+    pub(crate) fn new(server: Option<Kin>, spin: Spin) -> Self {
         Self::at(None, server, spin)
     }
 
-    pub(crate) fn at(place: Option<Place>, server: Option<u64>, spin: Spin) -> Self {
+    pub(crate) fn at(place: Option<Place>, server: Option<Kin>, spin: Spin) -> Self {
         Self(Arc::new(Shared {
             stage: Apart::new(AtomicU8::new(OPEN)),
             state: Mutex::default(),
@@ -221,7 +229,7 @@ impl Fence {
     }
 
     /// How a stream of `server` can wait for this fence.
-    pub(crate) fn progress(&self, server: u64) -> Progress {
+    pub(crate) fn progress(&self, server: Kin) -> Progress {
         let needed = if self.0.server == Some(server) { Stage::Issued } else { Stage::Resolved };
         if self.0.stage.load(Acquire) < needed as u8 {
             return Progress::Awaiting(needed);

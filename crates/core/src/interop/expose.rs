@@ -49,8 +49,8 @@ impl Stream {
 impl Fence {
     /// Makes someone else's stream on `device` wait for this fence.
     ///
-    /// It blocks this thread until the fence's work has been issued to `device`, or, for any other
-    /// fence, until that resolves. A failed fence gives its error, and the stream does not wait.
+    /// It blocks this thread until the fence's work has been issued to `device`'s driver, or, for any
+    /// other fence, until that resolves. A failed fence gives its error, and the stream does not wait.
     ///
     /// # Safety
     ///
@@ -59,10 +59,14 @@ impl Fence {
         // SAFETY: passed on to the caller, and the stream is used only within this call.
         let stream =
             unsafe { NativeStream::adopt(&device.server().driver, stream, Release::default()) }?;
-        self.await_issue(device)?.map_or(Ok(()), |event| stream.wait_as_guest(&event))
+        match self.await_issue(device)? {
+            Some(event) if event.is_of(stream.driver()) => stream.wait_as_guest(&event),
+            Some(event) => stream.wait_as_guest(&Event::borrow(stream.driver(), &event)?),
+            None => Ok(()),
+        }
     }
 
-    /// The event on `device` that stands for this fence, or none if the work is done. It blocks like
+    /// The event of `device`'s driver that stands for this fence, or none if the work is done. It blocks like
     /// [`wait_foreign`](Self::wait_foreign).
     pub fn event(&self, device: &Device) -> Result<Option<SharedEvent>> {
         let share = |event: Arc<Event>| Ok(SharedEvent { handle: event.handle()?, _event: event });
@@ -78,7 +82,7 @@ impl Fence {
 
     fn await_issue(&self, device: &Device) -> Result<Option<Arc<Event>>> {
         while !self.is_complete()? {
-            match self.progress(device.server().id) {
+            match self.progress(device.server().kin) {
                 Progress::Awaiting(stage) => self.reaching(stage).wait_sync()?,
                 Progress::Issued(event, outcome) => return outcome.map(|()| Some(event)),
                 Progress::Resolved(_) => {}

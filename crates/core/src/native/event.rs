@@ -13,12 +13,14 @@ pub(crate) struct Event {
     pub(crate) kind: EventKind,
     /// Present if it is someone else's.
     release: Option<Release>,
+    /// That someone, if it is another server. It does not record an event that others hold.
+    _lender: Option<Arc<Event>>,
 }
 
 impl Event {
     pub(crate) fn new(driver: &Arc<Driver>, kind: EventKind) -> Result<Self> {
         let raw = driver.vital(|backend| backend.create_event(kind))?;
-        Ok(Self { driver: Arc::clone(driver), raw, kind, release: None })
+        Ok(Self { driver: Arc::clone(driver), raw, kind, release: None, _lender: None })
     }
 
     /// # Safety
@@ -36,7 +38,20 @@ impl Event {
             raw,
             kind: EventKind::Polled,
             release: Some(release),
+            _lender: None,
         })
+    }
+
+    /// Another server's recorded event, as this one's driver knows it. The two are kin.
+    pub(crate) fn borrow(driver: &Arc<Driver>, theirs: &Arc<Event>) -> Result<Self> {
+        // SAFETY: it is an event of the same driver, and the result keeps it as it is.
+        let mut event = unsafe { Self::adopt(driver, theirs.handle()?, Release::default()) }?;
+        event._lender = Some(Arc::clone(theirs));
+        Ok(event)
+    }
+
+    pub(crate) fn is_of(&self, driver: &Arc<Driver>) -> bool {
+        Arc::ptr_eq(&self.driver, driver)
     }
 
     pub(crate) fn driver(&self) -> &Driver {

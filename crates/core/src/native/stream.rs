@@ -77,6 +77,19 @@ impl NativeStream {
         })
     }
 
+    pub(crate) fn copy_peer(
+        &self,
+        to: (usize, DevicePtr),
+        from: (usize, DevicePtr),
+        bytes: usize,
+    ) -> Result<()> {
+        self.driver.call(|backend| match backend.peers() {
+            // SAFETY: see the type. The caller keeps the other device's buffer.
+            Some(peers) => unsafe { peers.copy_peer(self.raw, to, from, bytes) },
+            None => Err(Error::untraced(ErrorKind::Unsupported, "the back end has no peers")),
+        })
+    }
+
     pub(crate) fn fill(&self, to: DevicePtr, pattern: Pattern, bytes: usize) -> Result<()> {
         let count = bytes / pattern.width();
         // SAFETY: see the type. The width divides the element's size, and so the address.
@@ -104,6 +117,11 @@ impl NativeStream {
     pub(crate) fn wait_as_guest(&self, event: &Event) -> Result<()> {
         // SAFETY: both owners are alive.
         self.driver.call(|backend| unsafe { backend.wait_event(self.raw, event.raw) })
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        // SAFETY: the owner is alive.
+        self.driver.call(|backend| unsafe { backend.synchronize_stream(self.raw) })
     }
 
     /// Blocks until the device is done with the stream, however it came to be abandoned.

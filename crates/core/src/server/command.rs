@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Chunk, Download, Moment, NativeWork, Role, StridedCopy, Upload};
+use super::{Chunk, Download, Lend, Moment, NativeWork, PeerCopy, Role, StridedCopy, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
 use crate::helpers::Foreign;
@@ -49,6 +49,9 @@ pub(crate) enum Op {
     Strided(Box<StridedCopy>),
     Replay(super::Replay),
     Native(NativeWork),
+    /// Lets a copy between devices use a buffer, and waits for its end.
+    Lend(Lend),
+    PeerCopy(PeerCopy),
     /// Becomes a `Wait` for its own end when it starts.
     Task(Foreign<Box<dyn FnOnce() -> Result<()> + Send>>),
     /// Waits for a fence, and shares its failure.
@@ -58,6 +61,8 @@ pub(crate) enum Op {
     Follow(Fence),
     /// Clears the stream's failure, and reports it through the fence.
     Recover(Fence),
+    /// Clears a companion's failure, which its own stream has heard of.
+    Forget,
     /// Reads the device's clock.
     Mark(Arc<Moment>, Role),
 }
@@ -84,7 +89,13 @@ impl Op {
     pub(super) fn uses_device(&self) -> bool {
         !matches!(
             self,
-            Self::Task(_) | Self::Wait(_) | Self::Follow(_) | Self::Recover(_) | Self::Mark(..)
+            Self::Task(_)
+                | Self::Wait(_)
+                | Self::Follow(_)
+                | Self::Recover(_)
+                | Self::Mark(..)
+                | Self::Lend(_)
+                | Self::Forget
         )
     }
 
@@ -103,6 +114,9 @@ impl Op {
             Self::Strided(_) => (None, None, None),
             Self::Replay(_)
             | Self::Native(_)
+            | Self::Lend(_)
+            | Self::PeerCopy(_)
+            | Self::Forget
             | Self::Task(_)
             | Self::Wait(_)
             | Self::Follow(_)
@@ -112,6 +126,9 @@ impl Op {
         let listed = match self {
             Self::Replay(replay) => replay.accesses(),
             Self::Native(work) => &work.accesses,
+            Self::Lend(Lend { access, .. }) | Self::PeerCopy(PeerCopy { access, .. }) => {
+                std::slice::from_ref(access)
+            }
             _ => &[],
         };
         (args.into_iter().flat_map(args::accesses))

@@ -3,6 +3,7 @@
 //! Issued work is divided into legs, each ending in an event. A leg holds whatever must outlive its
 //! work, and the fences that wait for it. Legs retire in order.
 
+mod across;
 mod doubts;
 mod loans;
 mod stamps;

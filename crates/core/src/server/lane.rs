@@ -9,7 +9,7 @@
 //! out and schedule it; if not, they set `nudged`. The issuer parks under the same lock, and only
 //! if `nudged` is clear. So no wake-up is lost, and an awake server costs a submitter no system call.
 //!
-//! Locks nest in one order: the server's registry, one inbox, buffers by address.
+//! Locks nest in one order: the server's registry, one inbox, its companion's, buffers by address.
 
 use std::collections::VecDeque;
 use std::mem;

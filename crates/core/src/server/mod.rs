@@ -10,6 +10,7 @@
 
 mod batch;
 mod command;
+mod crossing;
 mod download;
 mod flight;
 mod issuer;
@@ -20,6 +21,7 @@ mod moment;
 mod native;
 mod perform;
 mod pinning;
+mod relay;
 mod replay;
 mod slot;
 mod strided;
@@ -29,17 +31,20 @@ mod watch;
 mod workers;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 pub(crate) use command::Op;
+pub(crate) use crossing::{Lend, PeerCopy, Side};
 pub(crate) use download::{Download, Sink};
 pub(crate) use flight::Confirmation;
 pub(crate) use lane::{Lane, no_handles};
 pub(crate) use modules::Loaded;
 pub(crate) use moment::{Moment, Role};
 pub(crate) use native::NativeWork;
+pub(crate) use relay::Relay;
 pub(crate) use replay::{Instance, Plan, Replay, Shape, Step};
 pub(crate) use slot::Slot;
 pub(crate) use strided::StridedCopy;
@@ -47,6 +52,7 @@ pub(crate) use upload::{Chunk, Feed, Upload, WINDOW, bytes_of, chunk_size};
 
 use crate::backend::ComputeBackend;
 use crate::cache::Cache;
+use crate::fence::Kin;
 use crate::helpers::Crew;
 use crate::memory::{Pool, Staging};
 use crate::native::{Driver, NativeStream, Stamps};
@@ -65,6 +71,7 @@ const MAX_STREAMS: usize = 4096;
 
 pub(crate) struct Server {
     pub(crate) id: u64,
+    pub(crate) kin: Kin,
     pub(crate) info: DeviceInfo,
     pub(crate) config: Config,
     pub(crate) driver: Arc<Driver>,
@@ -118,8 +125,14 @@ impl Server {
         config.batching &= has_chains && !config.debug;
         process::watch_exit(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
+        let id = unique_id();
+        let kin = match info.capabilities.interop {
+            true => Kin::Driver(BuildHasherDefault::<DefaultHasher>::new().hash_one(&info.backend)),
+            false => Kin::Server(id),
+        };
         let server = Arc::new(Self {
-            id: unique_id(),
+            id,
+            kin,
             pool: Pool::new(Arc::clone(&driver), config.memory_limit.min(size)),
             staging: Staging::new(&driver),
             unpin_is_due: AtomicBool::new(false),
@@ -186,7 +199,7 @@ impl Server {
 
     /// An open fence that this server will issue, and that stands at no place of the application's.
     pub(crate) fn new_fence(&self) -> Fence {
-        Fence::new(Some(self.id), self.waiter_spin)
+        Fence::new(Some(self.kin), self.waiter_spin)
     }
 
     /// Refuses new work, and ends each stream when it has finished.

@@ -63,9 +63,12 @@ impl Performer<'_> {
                 asked?;
             }
             // A late failure could not be undone across these.
-            Op::Strided(_) | Op::Recover(_) if self.flight.is_in_doubt() => {
+            Op::Strided(_) | Op::Recover(_) | Op::PeerCopy(_) if self.flight.is_in_doubt() => {
                 return Ok(Outcome::Held(None));
             }
+            Op::PeerCopy(copy) => return self.copy_peer(copy, site),
+            Op::Lend(lend) => return self.lend(lend, site),
+            Op::Forget => *self.failure = None,
             Op::Strided(copy) => return self.copy_strided(copy, site),
             Op::Task(_) if self.failure.is_some() => {}
             Op::Task(task) => {
@@ -137,13 +140,20 @@ impl Performer<'_> {
         Ok(())
     }
 
-    /// Waits natively if the fence's work is on this device already, and else holds the stream.
+    /// Waits natively if the fence's work has reached this driver already, and else holds the stream.
     /// With a `site`, the fence's failure becomes the stream's.
-    fn wait(&mut self, fence: &Fence, site: Option<&Site>) -> Result<Outcome> {
-        let outcome = match fence.progress(self.server.id) {
+    pub(super) fn wait(&mut self, fence: &Fence, site: Option<&Site>) -> Result<Outcome> {
+        let outcome = match fence.progress(self.server.kin) {
             Progress::Awaiting(stage) => return Ok(Outcome::Held(Some((fence.clone(), stage)))),
-            Progress::Issued(event, outcome) => {
+            Progress::Issued(event, outcome) if event.is_of(&self.server.driver) => {
                 self.flight.wait(&event, fence).map(|()| outcome)?
+            }
+            Progress::Issued(event, outcome) => {
+                let doubted = site.filter(|_| outcome.is_ok() && self.failure.is_none());
+                if !self.flight.wait_across(&event, fence, doubted)? {
+                    return Ok(Outcome::Held(Some((fence.clone(), Stage::Resolved))));
+                }
+                outcome
             }
             Progress::Resolved(outcome) => outcome,
         };

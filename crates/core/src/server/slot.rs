@@ -68,6 +68,13 @@ impl Lane {
         }
     }
 
+    /// Like [`admit`](Self::admit), for a companion. Its stream's queue bounds its own.
+    pub(crate) fn admit_companion(self: &Arc<Self>) -> Result<Slot<'_>> {
+        let inbox = self.inbox.lock();
+        inbox.refusal.clone().map_or(Ok(()), Err)?;
+        Ok(Slot { inbox, errands: Errands { lane: self, woken: None, requests: Vec::new() } })
+    }
+
     #[cold]
     fn wait_for_room(&self, blocks: bool) -> Result<()> {
         match self.obstacle()? {
@@ -131,7 +138,7 @@ impl Lane {
     fn register_fence(&self, inbox: &mut Inbox) -> Fence {
         inbox.forget_resolved_fences();
         let place = Place { lane: self.id, number: inbox.submitted };
-        let fence = Fence::at(Some(place), Some(self.server.id), self.server.waiter_spin);
+        let fence = Fence::at(Some(place), Some(self.server.kin), self.server.waiter_spin);
         inbox.fences.push_back(fence.downgrade());
         inbox.fenced = None;
         fence
@@ -189,6 +196,40 @@ impl Slot<'_> {
         drop((other, uses));
         follows.iter().for_each(|point| self.follow(point, &site));
         self.submit(op, site, &mut []);
+    }
+
+    /// Queues a command here and one on a companion, in one step as far as their buffers can tell.
+    pub(crate) fn submit_beside(
+        mut self,
+        (op, access): (Op, Access<'_>),
+        mut companion: Slot<'_>,
+        (other_op, other_access): (Op, Access<'_>),
+        site: &Site,
+    ) {
+        let mut sides =
+            [(&self, access, Points::default()), (&companion, other_access, Points::default())];
+        let is_swapped = access.storage.as_ptr() > other_access.storage.as_ptr();
+        sides.rotate_left(is_swapped.into());
+        let locks = sides.each_mut().map(|(slot, access, follows)| {
+            let command = (slot.errands.lane, slot.inbox.submitted + 1);
+            record_one_buffer(&mut [*access].as_slice(), command, follows)
+        });
+        drop(locks);
+        sides.rotate_left(is_swapped.into());
+        let [(.., follows), (.., other_follows)] = sides;
+        follows.iter().for_each(|point| self.follow(point, site));
+        self.submit(op, site.clone(), &mut []);
+        other_follows.iter().for_each(|point| companion.follow(point, site));
+        companion.submit(other_op, site.clone(), &mut []);
+        // A companion does no work of its own that a failure should stop.
+        companion.submit(Op::Forget, site.clone(), &mut []);
+        // Neither's errands may run under the other's lock.
+        drop((self.inbox, companion.inbox));
+    }
+
+    /// A fence that the next command will issue or resolve, and that an abort fails.
+    pub(crate) fn open_fence(&mut self) -> Fence {
+        self.errands.lane.register_fence(&mut self.inbox)
     }
 
     #[inline(always)]

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::Pod;
 
-use super::Lane;
 use super::flight::QUICK_COPY;
 use super::perform::{Outcome, Performer};
+use super::{Lane, Server};
 use crate::error::Site;
 use crate::helpers::{Crew, Foreign};
 use crate::loan::share;
@@ -25,6 +25,10 @@ const BYTES_PER_THREAD: usize = 2 * CHUNK;
 /// The pieces in which an upload cycles through a window.
 pub(crate) fn chunk_size(window: usize) -> usize {
     window.div_ceil(4).min(CHUNK)
+}
+
+pub(super) fn threads_for(server: &Server, bytes: usize) -> usize {
+    (bytes / BYTES_PER_THREAD).clamp(1, server.config.copy_threads)
 }
 
 /// Unlike a plain cast, this takes elements of no size.
@@ -69,7 +73,7 @@ impl Feed {
     /// Stages `data` in chunks of `size`, and returns whether the upload took them all.
     pub(crate) fn supply(&self, lane: &Lane, data: &[u8], size: usize) -> bool {
         let (next, supplied) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let threads = (data.len() / BYTES_PER_THREAD).clamp(1, lane.server.config.copy_threads);
+        let threads = threads_for(&lane.server, data.len());
         share(threads, &|| {
             while let offset = next.fetch_add(size, Relaxed)
                 && offset < data.len()

@@ -1,6 +1,7 @@
 //! Streams: how work is submitted.
 
 mod alloc;
+mod crossing;
 mod download;
 mod room;
 mod strided;
@@ -47,6 +48,7 @@ struct Handle {
     lane: Arc<Lane>,
     /// In a recording. The lane then refuses whatever the branch does not take.
     branch: Option<Branch>,
+    companions: crossing::Companions,
     device: Device,
 }
 
@@ -54,6 +56,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.lane.server.driver.origin.is_here() {
             self.lane.close(&no_handles());
+            self.companions.close();
             self.lane.server.pool.remove_stream();
         }
     }
@@ -62,7 +65,15 @@ impl Drop for Handle {
 impl Stream {
     pub(crate) fn new(device: &Device, lane: Arc<Lane>, branch: Option<Branch>) -> Self {
         lane.server.pool.add_stream();
-        Self { handle: Arc::new(Handle { lane, branch, device: device.clone() }), blocks: true }
+        Self {
+            handle: Arc::new(Handle {
+                lane,
+                branch,
+                companions: Default::default(),
+                device: device.clone(),
+            }),
+            blocks: true,
+        }
     }
 
     /// The device that it runs on.

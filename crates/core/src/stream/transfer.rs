@@ -8,7 +8,7 @@ use crate::buffer::Access;
 use crate::error::Site;
 use crate::memory::{CHUNK, Mode};
 use crate::server::Op;
-use crate::{Buffer, Error, ErrorKind, Fence, Result};
+use crate::{Buffer, Error, Fence, Result};
 
 /// A wide fill uploads about this much, and copies the rest on the device.
 const SEED: usize = 4 << 10;
@@ -32,16 +32,16 @@ impl Stream {
     }
 
     /// Queues a copy between buffers of the same length, which must not overlap.
+    ///
+    /// One of them may be on any other device. Its uses there are ordered with the copy as well.
     #[track_caller]
     pub fn copy<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
         self.operation(&"copy", |site| {
             same_length(to.len(), from.len())?;
-            if to.device() != from.device() {
-                let message =
-                    "the buffers are on different devices; download one and write the other";
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
             let accesses = [to.access(Mode::Overwrite), from.access(Mode::Read)];
+            if to.device() != from.device() {
+                return self.copy_across(accesses[0], accesses[1], site);
+            }
             let [to, from] = accesses.map(|access| access.region);
             if !self.has_bytes(accesses[0])? {
                 return Ok(());

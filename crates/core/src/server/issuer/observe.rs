@@ -103,7 +103,7 @@ impl Issuer {
         let (server, Command { op, site }) = (&self.lane.server, &self.backlog[0]);
         let number = self.flight.issued() + 1;
         match op {
-            Op::Follow(_) => return,
+            Op::Follow(_) | Op::Forget => return,
             Op::Wait(fence) => {
                 if let Some(from) = fence.place() {
                     let to = Place { lane: self.lane.id, number: number + 1 };
@@ -136,7 +136,8 @@ impl Issuer {
     /// Waits, and host tasks, need no turn: what they wait for may need one.
     fn waits_for_turn(&mut self) -> bool {
         let (server, Command { op, site }) = (&self.lane.server, &self.backlog[0]);
-        if !op.uses_device() {
+        // A copy between devices waits for the other one.
+        if !op.uses_device() || matches!(op, Op::PeerCopy(_)) {
             return false;
         }
         if self.flight.loan().is_some() {
