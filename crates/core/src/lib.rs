@@ -35,6 +35,7 @@ mod native;
 mod options;
 mod pending;
 mod pinned;
+mod prefetch;
 mod process;
 mod report;
 mod server;

@@ -9,6 +9,8 @@ use crate::config::cores;
 const WINDOW: Duration = Duration::from_micros(100);
 /// Covers a round trip to the device. After it, a spinner lets other threads have its core.
 const GREEDY: Duration = Duration::from_micros(30);
+/// What a waiter that never sleeps gets of that on a small machine.
+const LEAST_GREEDY: Duration = Duration::from_micros(10);
 
 /// How long to spin, and how politely.
 #[derive(Clone, Copy, Default)]
@@ -30,7 +32,16 @@ impl Spin {
     /// For a thread that waits for a fence.
     pub(crate) fn for_waiter(policy: WaitPolicy) -> Self {
         let spin = Self::for_server(policy);
-        if policy == WaitPolicy::Spin { Self { window: Duration::MAX, ..spin } } else { spin }
+        if policy == WaitPolicy::Spin {
+            Self { window: Duration::MAX, greedy: spin.greedy.max(LEAST_GREEDY) }
+        } else {
+            spin
+        }
+    }
+
+    /// Whether a wait that began at `start` may still keep its core busy.
+    pub(crate) fn is_greedy(self, start: Instant) -> bool {
+        start.elapsed() < self.greedy.min(self.window)
     }
 
     /// Pauses for a moment, or returns false if a spin that began at `start` is over.

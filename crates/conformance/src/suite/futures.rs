@@ -1,13 +1,15 @@
 //! Fences and results can be awaited on any executor, and cancelled at any time.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{self, Wake, Waker};
+use std::task;
+
+use streamfence_core::WaitPolicy;
 
 use crate::support::prelude::*;
 
 scenarios![
     polling_never_blocks,
+    a_future_yields_only_briefly,
     only_the_latest_waker_is_needed,
     a_waker_may_call_back_into_the_library,
     awaiting_gives_values_and_errors_on_any_thread,
@@ -15,18 +17,6 @@ scenarios![
     aborted_tasks_give_their_memory_back,
     a_forgotten_download_harms_nothing.alone(),
 ];
-
-struct OnWake<F>(F);
-
-impl<F: Fn() + Send + Sync + 'static> Wake for OnWake<F> {
-    fn wake(self: Arc<Self>) {
-        self.0();
-    }
-}
-
-fn waker(on_wake: impl Fn() + Send + Sync + 'static) -> Waker {
-    Arc::new(OnWake(on_wake)).into()
-}
 
 fn polling_never_blocks(cx: &Context) -> Outcome {
     let rig = cx.open()?;
@@ -48,12 +38,23 @@ fn polling_never_blocks(cx: &Context) -> Outcome {
     Ok(())
 }
 
+fn a_future_yields_only_briefly(cx: &Context) -> Outcome {
+    let rig = cx.open_with(Config::default().wait_policy(WaitPolicy::Spin))?;
+    let [stream] = rig.streams();
+    let gate = rig.gate(&stream, Hold::Host)?;
+    let mut future = pin!(stream.fence().into_future());
+    stop_yielding(future.as_mut());
+    gate.open();
+    Ok(block_on(future)?)
+}
+
 fn only_the_latest_waker_is_needed(cx: &Context) -> Outcome {
     let rig = cx.open()?;
     let [stream] = rig.streams();
     for hold in Hold::both() {
         let gate = rig.gate(&stream, hold)?;
         let mut future = pin!(stream.fence().into_future());
+        stop_yielding(future.as_mut());
         let (sender, woken) = mpsc::channel();
         for turn in 0..1000 {
             let sender = sender.clone();
@@ -74,6 +75,7 @@ fn a_waker_may_call_back_into_the_library(cx: &Context) -> Outcome {
         let gate = rig.gate(&stream, hold)?;
         let (fence, (sender, woken)) = (stream.fence(), mpsc::channel());
         let mut future = pin!(fence.clone().into_future());
+        stop_yielding(future.as_mut());
         let stream = stream.clone();
         // An executor that polls its task on the spot does all this.
         let waker = waker(move || {

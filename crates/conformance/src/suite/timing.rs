@@ -142,6 +142,7 @@ fn a_timed_fence_resolves_after_the_fence_before_it(cx: &Context) -> Outcome {
     stream.zeros::<u32>(LEN)?;
     let waker = Waker::from(Arc::new(Witness(stream.fence(), sender)));
     let mut later = std::pin::pin!(stream.timed_fence()?.fence().into_future());
+    stop_yielding(later.as_mut());
     assert!(later.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
     gate.open();
     assert!(receive(&seen)?, "the earlier fence was still open");

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 use std::panic::Location;
 use std::pin::Pin;
-use std::sync::mpsc;
-use std::task::{self, Poll, Waker};
+use std::sync::{Arc, mpsc};
+use std::task::{self, Poll, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -132,6 +132,28 @@ pub(crate) fn block_on<F: IntoFuture>(future: F) -> F::Output {
 
 pub(crate) fn poll_once<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut task::Context::from_waker(Waker::noop()))
+}
+
+struct OnWake<F>(F);
+
+impl<F: Fn() + Send + Sync + 'static> Wake for OnWake<F> {
+    fn wake(self: Arc<Self>) {
+        self.0();
+    }
+}
+
+pub(crate) fn waker(on_wake: impl Fn() + Send + Sync + 'static) -> Waker {
+    Arc::new(OnWake(on_wake)).into()
+}
+
+/// Polls a future that is held until it stops asking to be polled again.
+pub(crate) fn stop_yielding(mut future: Pin<&mut impl Future>) {
+    let (sender, woken) = mpsc::channel();
+    let waker = waker(move || sender.send(()).unwrap_or_default());
+    eventually("the future stops yielding", || {
+        assert!(future.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending());
+        woken.try_recv().is_err()
+    });
 }
 
 /// Runs `work` with each number below `threads`, all at once.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use super::{Fence, Listening, Stage};
 use crate::Result;
@@ -10,9 +11,12 @@ use crate::Result;
 /// The future of a [`Fence`]. Polling never blocks, and dropping it cancels nothing but the wait.
 ///
 /// As with any reactor, the waker is called on one of the server's threads, so it must not block.
+/// For its first 30 µs, a device's fence yields to other tasks instead, which keeps the executor
+/// from going to sleep over a short wait.
 #[must_use = "futures do nothing unless awaited"]
 pub struct FenceFuture {
     fence: Fence,
+    first_polled: Option<Instant>,
     registered: Option<(Waker, Listening)>,
 }
 
@@ -23,7 +27,13 @@ impl Future for FenceFuture {
         if let Some(outcome) = self.fence.0.outcome() {
             return Poll::Ready(outcome);
         }
-        let waker = context.waker();
+        let (waker, spin) = (context.waker(), self.fence.0.spin);
+        if self.registered.is_none()
+            && spin.is_greedy(*self.first_polled.get_or_insert_with(Instant::now))
+        {
+            waker.wake_by_ref();
+            return Poll::Pending;
+        }
         if !self.registered.as_ref().is_some_and(|(known, _)| known.will_wake(waker)) {
             let listening = self.fence.wake_at(Stage::Resolved, waker.clone());
             self.registered = Some((waker.clone(), listening));
@@ -37,7 +47,7 @@ impl IntoFuture for Fence {
     type IntoFuture = FenceFuture;
 
     fn into_future(self) -> FenceFuture {
-        FenceFuture { fence: self, registered: None }
+        FenceFuture { fence: self, first_polled: None, registered: None }
     }
 }
 

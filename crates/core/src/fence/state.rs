@@ -182,6 +182,15 @@ impl Fence {
         self.0.is_resolved()
     }
 
+    /// Spins for about as long as a launch takes. Returns whether the work is on the device, unfinished.
+    pub(crate) fn spin_until_issued(&self) -> bool {
+        let start = Instant::now();
+        while self.0.stage.load(Acquire) == OPEN && self.0.spin.is_greedy(start) {
+            std::hint::spin_loop();
+        }
+        self.0.stage.load(Acquire) == ISSUED
+    }
+
     /// Announces that the fence's work is on the device, ahead of `event`.
     pub(crate) fn issue(&self, event: &Arc<Event>, failure: Option<Error>) {
         let mut state = self.0.state.lock();

@@ -11,6 +11,7 @@ mod stamps;
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::task::Wake;
 
 use smallvec::SmallVec;
 
@@ -244,6 +245,7 @@ impl Flight {
                 .into_iter()
                 .for_each(|(fence, failure)| leg.add(fence, failure));
             self.legs.push_back(leg);
+            self.lane.prepare_to_complete();
             return Ok(());
         }
         // Nothing reached the driver, so these commands are done when the earlier ones are.
@@ -273,10 +275,12 @@ impl Flight {
 
     /// Completes the legs that are done, and returns whether anything happened.
     pub(super) fn retire(&mut self) -> Result<bool> {
-        let mut any = false;
+        let (mut any, mut known) = (false, self.known_complete()?);
         while let Some(leg) = self.legs.front_mut() {
+            let is_known = known > 0;
+            known = known.saturating_sub(1);
             if let Some(event) = &leg.event {
-                if !event.is_complete()? {
+                if !is_known && !event.is_complete()? {
                     break;
                 }
                 self.streak = self.streak.saturating_add(1);
@@ -292,6 +296,15 @@ impl Flight {
             any |= self.land_ahead()?;
         }
         Ok(any)
+    }
+
+    /// With many legs, asks about a late one, whose end implies the others'. Gives how many ended.
+    fn known_complete(&self) -> Result<usize> {
+        let Some(late) = self.legs.len().checked_sub(3).filter(|late| *late >= 3) else {
+            return Ok(0);
+        };
+        let is_complete = self.legs[late].event.as_ref().map_or(Ok(false), |e| e.is_complete())?;
+        Ok(if is_complete { late + 1 } else { 0 })
     }
 
     /// Starts copying out later chunks while the oldest is still being copied.
@@ -347,8 +360,17 @@ impl Flight {
         }
         self.legs[0].is_watched = true;
         self.streak = 0;
-        self.lane.server.watch.wake_after(event, Arc::clone(&self.lane).into());
+        self.lane.server.watch.wake_after(event, Arc::new(Arrival(Arc::clone(&self.lane))).into());
         Ok(None)
+    }
+}
+
+/// Tells a lane that its oldest event is complete.
+struct Arrival(Arc<Lane>);
+
+impl Wake for Arrival {
+    fn wake(self: Arc<Self>) {
+        self.0.retire_and_nudge();
     }
 }
 

@@ -15,7 +15,7 @@ use super::Lane;
 use super::batch::{Batcher, LONGEST};
 use super::command::{Command, Op};
 use super::flight::Flight;
-use super::mail::{Mail, Message};
+use super::mail::{Ends, Mail, Message};
 use super::perform::{Outcome, Performer};
 use super::turns::Turn;
 use crate::backend::Launch;
@@ -25,11 +25,14 @@ use crate::native::{Chain, NativeStream};
 use crate::{Error, Fence, Result, WaitPolicy};
 use observe::News;
 
+const LAUNCHES_PER_QUERY: u64 = 8;
+
 pub(super) struct Issuer {
     pub(super) lane: Arc<Lane>,
     pub(super) idle_since: Option<Instant>,
     /// Empty, and kept for its memory.
     mail: Mail,
+    last_mail: Ends,
     backlog: VecDeque<Command>,
     /// Fences, with the numbers of the commands that they stand behind, in that order.
     fences: VecDeque<(u64, Fence)>,
@@ -53,6 +56,7 @@ impl Issuer {
         Box::new(Self {
             idle_since: None,
             mail: Mail::default(),
+            last_mail: Ends::default(),
             backlog: VecDeque::new(),
             fences: VecDeque::new(),
             failure: None,
@@ -74,6 +78,7 @@ impl Issuer {
         self.listening.clear();
         let mut moved = self.receive();
         moved |= self.place_fences()?;
+        let before = self.flight.issued();
         if self.issue()? {
             moved = true;
             // A fence may have arrived during the call, and its event should not wait for a query.
@@ -93,8 +98,20 @@ impl Issuer {
                 self.offered_at = self.flight.issued();
                 self.lane.offer_room();
             }
+            // A query costs a tenth of a launch, so a run of lone launches shares one.
+            let is_launching =
+                matches!(self.backlog.front(), Some(Command { op: Op::Launch { .. }, .. }));
+            let issued = self.flight.issued();
+            if is_launching && issued == before + 1 && !issued.is_multiple_of(LAUNCHES_PER_QUERY) {
+                return self.pass_turn().map(|()| true);
+            }
         }
-        moved |= self.flight.retire()?;
+        Ok(self.retire()? | moved)
+    }
+
+    /// Completes the work that is done, and returns whether there was any.
+    pub(super) fn retire(&mut self) -> Result<bool> {
+        let moved = self.flight.retire()?;
         if let Some(late) = self.flight.take_late_failure() {
             self.fail_late(late);
         }
@@ -103,7 +120,7 @@ impl Issuer {
     }
 
     fn receive(&mut self) -> bool {
-        if !self.lane.collect(&mut self.mail) {
+        if !self.lane.collect(&mut self.mail, &mut self.last_mail) {
             return false;
         }
         self.mail.open(|message| match message {

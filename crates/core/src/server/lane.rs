@@ -20,7 +20,7 @@ use crossbeam_utils::CachePadded;
 
 use super::Server;
 use super::issuer::Issuer;
-use super::mail::Mail;
+use super::mail::{Ends, Mail};
 use crate::fence::WeakFence;
 use crate::memory::{Budget, Timeline};
 use crate::native::{Chain, NativeStream};
@@ -28,7 +28,7 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
 use crate::sync::{Mutex, MutexGuard, unique_id};
 use crate::trace::Track;
-use crate::{Error, ErrorKind, Fence, Result, StreamHandle, StreamOptions};
+use crate::{Error, ErrorKind, Fence, Result, StreamHandle, StreamOptions, prefetch};
 
 pub(crate) struct Lane {
     pub(crate) id: u64,
@@ -172,16 +172,40 @@ impl Lane {
         &mut inbox.mail
     }
 
-    /// Swaps any mail for `empty`, and returns whether there was some.
+    /// Swaps any mail for `empty`, and returns whether there was some. `last` is where the last
+    /// empty one began, and so where this mail probably does.
     #[inline]
-    pub(super) fn collect(&self, empty: &mut Mail) -> bool {
+    pub(super) fn collect(&self, empty: &mut Mail, last: &mut Ends) -> bool {
         if !self.has_mail.load(Relaxed) {
             return false;
         }
+        prefetch::claim_whole(&*self.inbox);
+        mem::replace(last, empty.ends()).claim();
         let mut inbox = self.inbox.lock();
         self.has_mail.store(false, Relaxed);
         mem::swap(&mut inbox.mail, empty);
         true
+    }
+
+    /// Fetches what the next submission will write, for a thread that is waiting anyway.
+    pub(crate) fn prepare_to_submit(&self) {
+        prefetch::claim_whole(&*self.inbox);
+        self.inbox.lock().mail.ends().claim();
+    }
+
+    /// Fetches what the completion of a leg will write.
+    #[inline]
+    pub(super) fn prepare_to_complete(&self) {
+        prefetch::claim_whole(&*self.completed);
+    }
+
+    /// Like [`nudge`](Self::nudge), but first retires finished work on this thread, if the issuer is
+    /// parked. Its waiters then need not wait for a server thread to wake up.
+    pub(super) fn retire_and_nudge(&self) {
+        let parked = self.inbox.lock().nudge();
+        if let Some(issuer) = parked {
+            self.server.workers.retire_and_schedule(issuer);
+        }
     }
 
     /// Commands that are submitted and not yet issued.

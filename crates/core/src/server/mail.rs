@@ -6,7 +6,7 @@
 use super::command::{Command, Op};
 use crate::backend::{PackedArgs, RawKernel};
 use crate::error::Site;
-use crate::{Fence, LaunchConfig};
+use crate::{Fence, LaunchConfig, prefetch};
 
 pub(super) enum Message {
     Command(Command),
@@ -49,8 +49,14 @@ impl Mail {
             words: args.words().len() as u32,
             site,
         });
-        claim_ahead(&self.letters, 6);
-        claim_ahead(&self.words, 32);
+        // The issuer has read this memory last. Waiting for it would be a third of a launch's cost.
+        let Ends([letter, word]) = self.ends();
+        Ends([letter.wrapping_add(6 * size_of::<Letter>()), word.wrapping_add(256)]).claim();
+    }
+
+    #[inline]
+    pub(super) fn ends(&self) -> Ends {
+        Ends([self.letters.as_ptr_range().end.addr(), self.words.as_ptr_range().end.addr()])
     }
 
     pub(super) fn add(&mut self, message: Message) {
@@ -80,19 +86,13 @@ impl Mail {
     }
 }
 
-/// Asks early for the memory that lies `distance` elements past the end. The issuer's core has read
-/// it last, and waiting for it at the next unlock would be a third of a launch's cost.
-#[inline]
-fn claim_ahead<T>(elements: &[T], distance: usize) {
-    let _ahead = elements.as_ptr_range().end.wrapping_add(distance);
-    // SAFETY: a prefetch changes nothing that a program can see, whatever the address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!(
-            "prefetchw [{0}]",
-            "prefetchw [{0} + 64]",
-            in(reg) _ahead,
-            options(nostack, preserves_flags, readonly)
-        );
+/// Where a mail's next letter and arguments go.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ends([usize; 2]);
+
+impl Ends {
+    #[inline]
+    pub(super) fn claim(self) {
+        self.0.into_iter().for_each(|address| prefetch::claim(address, 2));
     }
 }

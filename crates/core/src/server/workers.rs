@@ -53,6 +53,21 @@ impl Workers {
         }
     }
 
+    pub(super) fn retire_and_schedule(self: &Arc<Self>, mut issuer: Box<Issuer>) {
+        if let Some(_visit) = Visit::begin() {
+            // A failure loses the device, which the server thread then finds.
+            let _ = self.guard(|| issuer.lane.check_aborted().and_then(|()| issuer.retire()));
+        }
+        issuer.idle_since = None;
+        self.schedule(issuer);
+    }
+
+    fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            Err(self.driver.lose(Error::panicked(ErrorKind::DeviceLost, "the server", panic)))
+        })
+    }
+
     /// Ends the threads. Every stream has ended.
     pub(super) fn stop(&self) {
         let _ = self.ready.0.send(None);
@@ -90,11 +105,7 @@ impl Workers {
                 drop(visit);
                 break issuer.abort(&process::outlive_exit());
             }
-            let turn = catch_unwind(AssertUnwindSafe(|| self.turn(&mut issuer)));
-            let panicked = |panic| {
-                Err(self.driver.lose(Error::panicked(ErrorKind::DeviceLost, "the server", panic)))
-            };
-            match turn.unwrap_or_else(panicked) {
+            match self.guard(|| self.turn(&mut issuer)) {
                 Ok(true) => {}
                 Ok(false) => {
                     let lane = Arc::clone(&issuer.lane);

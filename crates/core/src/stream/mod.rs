@@ -179,7 +179,12 @@ impl Stream {
 
     /// Blocks this thread until the work submitted so far is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.fence().wait_sync()
+        let fence = self.fence();
+        // The server is done with the queue once it has issued the work.
+        if fence.spin_until_issued() {
+            self.lane().prepare_to_submit();
+        }
+        fence.wait_sync()
     }
 
     /// Queues the end of a failure: the work that follows runs again. The fence resolves with the
