@@ -13,6 +13,8 @@ pub const SOURCE: &str = include_str!("kernels.cu");
 pub const KERNELS: [&str; 4] = ["multiply", "rotate", "add", "linger"];
 /// The threads in a block.
 pub const BLOCK: u32 = 32;
+/// The distance between lanes' numbers, in numbers. A GPU's cache is nearer to some pages than others.
+pub const SPACING: usize = 17 << 10;
 
 /// One launch.
 #[derive(Clone, Copy, Debug)]

@@ -16,7 +16,7 @@ use streamfence::{CompileOptions, DeviceInfo};
 
 use super::driver_memory::{self, Inbox};
 use super::{Allocator, Contender, DRIVER, Entrant, Host, Lane, Transfers};
-use crate::workload::{BLOCK, KERNELS, SOURCE, Step};
+use crate::workload::{BLOCK, KERNELS, SOURCE, SPACING, Step};
 
 pub(crate) const ENTRANT: Entrant = Entrant {
     name: DRIVER,
@@ -58,13 +58,14 @@ impl Driver {
 impl Contender for Driver {
     fn lane(&self) -> Result<Box<dyn Lane>> {
         let stream = self.context.new_stream()?;
-        let number = stream.alloc_zeros(1)?;
+        let (number, _spacer) = (stream.alloc_zeros(1)?, stream.alloc_zeros(SPACING)?);
         stream.synchronize()?;
         Ok(Box::new(DriverLane {
             stream,
             other: None,
             kernels: self.kernels.clone(),
             number,
+            _spacer,
             inbox: Arc::clone(&self.inbox),
             events: Vec::new(),
             graph: None,
@@ -85,6 +86,7 @@ struct DriverLane {
     other: Option<(Arc<CudaStream>, CudaEvent)>,
     kernels: Vec<CudaFunction>,
     number: CudaSlice<u32>,
+    _spacer: CudaSlice<u32>,
     inbox: Arc<Inbox>,
     events: Vec<CudaEvent>,
     graph: Option<CudaGraph>,

@@ -10,7 +10,7 @@ use streamfence::{
 use super::{
     Allocator, Contender, Entrant, Finished, Host, Lane, OURS, Transfers, UNBATCHED, churn,
 };
-use crate::workload::{BLOCK, KERNELS, SOURCE, Step};
+use crate::workload::{BLOCK, KERNELS, SOURCE, SPACING, Step};
 
 pub const BATCHED: Entrant = Entrant { name: OURS, backend: None, open: |info| open(info, true) };
 pub const PLAIN: Entrant =
@@ -37,7 +37,7 @@ impl Server {
 impl Contender for Server {
     fn lane(&self) -> Result<Box<dyn Lane>> {
         let stream = self.device.stream()?;
-        let number = stream.zeros(1)?;
+        let number = stream.zeros(SPACING)?.slice(..1)?;
         stream.synchronize()?;
         let kernels = self.kernels.clone();
         Ok(Box::new(ServerLane {

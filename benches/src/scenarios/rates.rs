@@ -114,17 +114,23 @@ fn relay() -> Scenario {
     })
 }
 
-/// Kernels a second, from a graph of 256.
+/// Kernels a second, from a graph of 256. The device sets that rate, which depends on where in memory
+/// the number lies, so each round visits several lanes.
 fn graph_replay() -> Scenario {
     Scenario::new("graph replay", Unit::PerSecond, |seat| {
-        let (mut lane, steps) = (seat.lane()?, steps(Kernels::Random, 256, 0));
-        lane.record(&steps)?;
+        let steps = steps(Kernels::Random, 256, 0);
+        let recorded = |_| seat.lane().and_then(|mut lane| lane.record(&steps).map(|()| lane));
+        let mut lanes = (0..12).map(recorded).collect::<Result<Vec<_>>>()?;
         Ok(move |round: Round| {
-            let time = seconds(|| {
-                (0..round.size).try_for_each(|_| lane.replay()).and_then(|()| lane.wait())
-            })?;
-            let all = steps.repeat(round.size);
-            lane.check(&all).map(|()| vec![all.len() as f64 / time])
+            let (replays, mut time) = (16 * round.size, 0.0);
+            let all = steps.repeat(replays);
+            for lane in &mut lanes {
+                time += seconds(|| {
+                    (0..replays).try_for_each(|_| lane.replay()).and_then(|()| lane.wait())
+                })?;
+                lane.check(&all)?;
+            }
+            Ok(vec![(all.len() * lanes.len()) as f64 / time])
         })
     })
 }
