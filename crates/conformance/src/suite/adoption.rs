@@ -10,6 +10,7 @@ use crate::support::prelude::*;
 scenarios![
     adopted_memory_is_a_buffer_and_goes_back_after_its_work,
     adopted_memory_outlasts_work_that_a_shutdown_gave_up,
+    giving_memory_back_leaves_the_marks_of_its_next_adoption,
     refused_adoptions_name_the_cause_and_release_at_once,
     an_adopted_stream_runs_our_work_among_its_owners,
     our_streams_wait_natively_for_foreign_work,
@@ -79,6 +80,21 @@ fn adopted_memory_outlasts_work_that_a_shutdown_gave_up(cx: &Context) -> Outcome
     assert!(released.recv_timeout(MOMENT).is_err(), "released with work in flight");
     gate.open();
     receive(&released);
+    Ok(())
+}
+
+fn giving_memory_back_leaves_the_marks_of_its_next_adoption(cx: &Context) -> Outcome {
+    let (ours, theirs) = (cx.open()?, cx.open()?);
+    let ([writer, reader], [owner]) = (ours.streams(), theirs.streams());
+    let data = settled(&owner)?.0;
+    let ((earlier, released), (mut later, _)) = (view(&ours, &data)?, view(&ours, &data)?);
+    fail_stream(&writer, "no input")?;
+    // A launch carries its buffers in another form than a transfer does.
+    ours.step(&writer, &mut later, 1)?;
+    assert_caused_by(writer.synchronize(), "no input");
+    drop(earlier);
+    receive(&released);
+    assert_caused_by(read(&reader, &later), "no input");
     Ok(())
 }
 

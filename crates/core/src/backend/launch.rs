@@ -147,6 +147,7 @@ impl PackedArgs {
     /// Appends a buffer, with a note of up to 62 bits that the kernel does not see.
     #[inline]
     pub(crate) fn push_buffer(&mut self, address: DevicePtr, bytes: u64, note: u64) {
+        debug_assert!(note.leading_zeros() >= TAG_BITS, "the note does not fit");
         self.0.push(BUFFER | note << TAG_BITS);
         self.0.push(address.0);
         self.0.push(bytes);

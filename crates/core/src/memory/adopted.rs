@@ -8,7 +8,11 @@ use crate::helpers::Crew;
 use crate::native::AdoptedMemory;
 use crate::server::{Lane, Server};
 
-pub(super) fn give_back(server: Arc<Server>, memory: AdoptedMemory, unfinished: Points<Lane>) {
+pub(super) fn give_back(
+    server: Arc<Server>,
+    (memory, owner): (AdoptedMemory, u64),
+    unfinished: Points<Lane>,
+) {
     Crew::Background.spawn(move || {
         let ends = unfinished.iter().map(|point| point.timeline.fence_at(point.number));
         Fence::all(ends).on_complete(move |_| {
@@ -16,7 +20,7 @@ pub(super) fn give_back(server: Arc<Server>, memory: AdoptedMemory, unfinished: 
             if !unfinished.iter().all(Point::is_done) {
                 return server.drained.on_complete(move |_| drop(memory));
             }
-            server.pool.marks.clear(memory.address.0..memory.address.0 + memory.bytes as u64);
+            server.pool.marks.clear_owned_by(owner);
         });
     });
 }

@@ -81,6 +81,15 @@ impl Marks {
         }
     }
 
+    /// Forgets an adopted buffer's marks. Its memory may be another buffer's too by now.
+    pub(crate) fn clear_owned_by(&self, owner: u64) {
+        if self.any.load(Relaxed) {
+            let mut ranges = self.ranges.lock();
+            ranges.retain(|(id, _)| *id != owner);
+            self.any.store(ranges.len() > 0, Relaxed);
+        }
+    }
+
     fn set(&self, range: Range<u64>, mark: Option<(u64, Error)>) {
         let mut ranges = self.ranges.lock();
         match mark {

@@ -90,6 +90,10 @@ impl<V: Clone> RangeMap<V> {
         }
     }
 
+    pub(super) fn retain(&mut self, mut keep: impl FnMut(&V) -> bool) {
+        self.0.retain(|(_, value)| keep(value));
+    }
+
     /// Drops the values that `keep` refuses, and joins equal neighbours.
     pub(crate) fn compact(&mut self, mut keep: impl FnMut(&mut V) -> bool)
     where

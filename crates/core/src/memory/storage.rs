@@ -19,16 +19,16 @@ use crate::{Device, Result};
 /// None under loom, whose objects must not outlive their run.
 const MAX_SPARES: usize = if cfg!(streamfence_loom) { 0 } else { 256 };
 
-/// Keeps the numbers of adopted buffers apart from the pool's. A launch packs them into 62 bits.
-const ADOPTED: u64 = 1 << 61;
+/// Keeps the numbers of adopted buffers apart from the pool's. A launch packs them into 60 bits.
+const ADOPTED: u64 = 1 << 59;
 
 pub(crate) struct Storage {
     pub(crate) uses: Mutex<Uses<Lane>>,
     block: BlockId,
     /// With the padding, since the next buffer at this address may reach into it. Empty in a spare.
     whole: Region,
-    /// Present if the memory is not the pool's.
-    adopted: Option<Box<AdoptedMemory>>,
+    /// Present if the memory is not the pool's, with the buffer's number.
+    adopted: Option<Box<(AdoptedMemory, u64)>>,
     pub(crate) device: Device,
 }
 
@@ -91,7 +91,7 @@ impl SharedStorage {
         let owner = ADOPTED | unique_id();
         let region = Region { address: memory.address, bytes: memory.bytes, owner };
         let mut record = Storage::empty(device);
-        Arc::get_mut(&mut record).expect("just made").adopted = Some(Box::new(memory));
+        Arc::get_mut(&mut record).expect("just made").adopted = Some(Box::new((memory, owner)));
         (Self(ManuallyDrop::new(record)), region)
     }
 }
