@@ -22,6 +22,7 @@ scenarios![
     a_refused_step_names_the_line_that_recorded_it,
     a_graph_of_thousands_of_buffers_replays,
     streams_that_come_and_go_leave_no_native_graphs,
+    a_shutdown_frees_nothing_that_a_graph_is_being_built_from,
 ];
 
 fn a_replay_equals_the_same_calls_made_directly(cx: &Context) -> Outcome {
@@ -342,5 +343,23 @@ fn streams_that_come_and_go_leave_no_native_graphs(cx: &Context) -> Outcome {
     let graph = rig.record(|on| rig.step(on, &mut data, 1))?;
     (0..50).try_for_each(|_| graph.launch(&rig.device.stream()?)?.wait_sync())?;
     eventually("only the last stream's graph is left", || rig.probe.live(Object::Graph) == 1);
+    Ok(())
+}
+
+fn a_shutdown_frees_nothing_that_a_graph_is_being_built_from(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    if !rig.device.info().capabilities.graphs {
+        return skip("the back end has no native graphs");
+    }
+    let ([stream], probe, (resume, stalled)) = (rig.streams(), rig.probe.clone(), Fence::manual());
+    probe.stall_next(Call::CreateGraph, stalled);
+    let replay = rig.record(|branch| branch.zeros::<u32>(LEN).map(drop))?.launch(&stream)?;
+    eventually("the build has begun", || probe.calls(Call::CreateGraph) > 0);
+    assert_fails(rig.device.shutdown(Duration::ZERO), ErrorKind::Timeout);
+    assert_fails(replay.wait_sync(), ErrorKind::Shutdown);
+    thread::sleep(MOMENT);
+    rig.device.trim()?;
+    assert_eq!(probe.calls(Call::Free), 0, "memory went while the driver was looking at it");
+    resume.complete();
     Ok(())
 }

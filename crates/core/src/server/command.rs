@@ -85,6 +85,11 @@ impl Op {
             .chain(replayed.into_iter().flatten())
     }
 
+    /// Until this resolves, a helper may be showing the command's memory to the driver.
+    pub(super) fn building(&self) -> Option<Fence> {
+        if let Self::Replay(replay) = self { replay.building.clone() } else { None }
+    }
+
     /// Whether it is work for the device, and not only a matter of order.
     pub(super) fn uses_device(&self) -> bool {
         !matches!(

@@ -264,11 +264,13 @@ impl Issuer {
         }
         self.listening.clear();
         self.receive();
+        let building = self.backlog.front().and_then(|command| command.op.building());
         self.backlog.clear();
-        if self.flight.is_empty() && self.flight.loan().is_none() {
+        if self.flight.is_empty() && self.flight.loan().is_none() && building.is_none() {
             return self.end();
         }
         Crew::Background.spawn(move || {
+            building.inspect(|built| drop(built.wait_sync()));
             self.flight.quiesce();
             self.end();
         });

@@ -143,7 +143,7 @@ pub(crate) struct Replay {
     instance: Arc<Instance>,
     /// False for an upload.
     runs: bool,
-    building: Option<Fence>,
+    pub(super) building: Option<Fence>,
     /// The next step, once it has come to going step by step.
     cursor: Option<usize>,
 }
