@@ -36,7 +36,17 @@ static POOLS: [[Pool; 3]; 32] = [const { [const { Pool::new() }; 3] }; 32];
 
 impl Crew {
     /// Runs `job` on another thread. A panic in it is reported by the panic hook and goes no further.
+    /// If the system is out of threads, a job of the server's runs on this one.
     pub(crate) fn spawn(self, job: impl FnOnce() + Send + 'static) {
+        self.dispatch(job, self == Self::Server);
+    }
+
+    /// For a job that waits for the calling thread, and so can never run on it.
+    pub(crate) fn spawn_apart(self, job: impl FnOnce() + Send + 'static) {
+        self.dispatch(job, false);
+    }
+
+    fn dispatch(self, job: impl FnOnce() + Send + 'static, may_run_here: bool) {
         #[cfg(streamfence_loom)]
         let Some(job) = crate::models::thread::help(job) else { return };
         process::watch_forks();
@@ -45,7 +55,7 @@ impl Crew {
         state.jobs.push_back(Box::new(job));
         // If the system is out of threads, those that hold them may be waiting for this very job.
         while let Err(mut stuck) = pool.summon(state) {
-            if self == Self::Server {
+            if may_run_here {
                 let job = stuck.jobs.pop_back();
                 drop(stuck);
                 return job.into_iter().for_each(run);

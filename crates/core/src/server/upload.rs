@@ -155,7 +155,7 @@ impl Upload {
         let (data, feed, lane) = (data.take()?, Feed::new(Arc::clone(window)), Arc::clone(lane));
         let size = chunk_size(window.limit());
         self.source = Source::Helpers(Arc::clone(&feed));
-        Crew::Server.spawn(move || {
+        Crew::Server.spawn_apart(move || {
             feed.supply(&lane, data.bytes(), size);
             drop(Foreign::new(data));
         });
