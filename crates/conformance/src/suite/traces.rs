@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use streamfence_core::Rows;
 use streamfence_core::{StreamOptions, TraceOptions};
 
 use crate::support::prelude::*;
@@ -114,15 +115,23 @@ fn waits_between_streams_are_arrows(cx: &Context) -> Outcome {
     reader.copy(&mut copy, &data)?;
     reader.fence().wait_async(&waiter)?;
     rig.set(&waiter, &own, 1)?;
+    producer.copy_2d(&mut data, &own, Rows::new(2, 1).source_stride(2))?;
     gate.open();
-    waiter.synchronize()?;
+    producer.synchronize()?;
 
     let timeline = Timeline::of(&tracer.finish())?;
     let arrows = timeline.arrows("wait");
-    let ends: Vec<_> = arrows.iter().map(|(a, b)| [&a.track, &a.name, &b.track, &b.name]).collect();
+    let mut ends: Vec<_> =
+        arrows.iter().map(|(a, b)| [&a.track, &a.name, &b.track, &b.name]).collect();
+    ends.sort();
     assert_eq!(
         ends,
-        [["producer", "step_a", "reader", "copy"], ["reader", "copy", "waiter", "set"]]
+        [
+            ["producer", "step_a", "reader", "copy"],
+            ["reader", "copy", "producer", "copy_2d"],
+            ["reader", "copy", "waiter", "set"],
+            ["waiter", "set", "producer", "copy_2d"]
+        ]
     );
     assert!(arrows.iter().all(|(from, to)| from.end <= to.start + 1000), "{arrows:?}");
     Ok(())

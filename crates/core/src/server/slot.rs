@@ -251,12 +251,12 @@ impl Slot<'_> {
     /// Numbers and orders a command, which the caller then adds to the mail.
     #[inline(always)]
     fn take_place(&mut self, accesses: &mut [Access<'_>], site: &Site) -> &mut Mail {
-        self.inbox.submitted += 1;
-        let lane = self.errands.lane;
+        let (lane, number) = (self.errands.lane, self.inbox.submitted + 1);
         if lane.server.journal.is_on() {
-            lane.server.journal.note_submission(&lane.track, self.inbox.submitted, site);
+            lane.server.journal.note_submission(&lane.track, number, site);
         }
-        self.order(accesses, self.inbox.submitted, site);
+        self.order(accesses, number, site);
+        self.inbox.submitted = number;
         if let Some(issuer) = self.inbox.nudge() {
             self.errands.woken = Some(issuer);
         }
@@ -284,6 +284,7 @@ impl Slot<'_> {
         moment
     }
 
+    /// Has the next command wait for `point`.
     #[cold]
     fn follow(&mut self, point: &Point<Lane>, site: &Site) {
         let (id, followed) = (point.timeline.id, &mut self.inbox.followed);
@@ -296,7 +297,7 @@ impl Slot<'_> {
         followed[0] = (id, point.number);
         let lane = self.errands.lane;
         if lane.server.journal.is_on() {
-            let to = Place { lane: lane.id, number: self.inbox.submitted };
+            let to = Place { lane: lane.id, number: self.inbox.submitted + 1 };
             let from = Place { lane: id, number: point.number };
             lane.server.journal.note(Event::Waited { from, to });
         }
