@@ -85,7 +85,7 @@ impl Image {
         let mut rest = bytes.strip_prefix(MAGIC.as_bytes()).ok_or_else(|| {
             refuse("the CPU back end did not make it, and runs no PTX, cubin or code object")
         })?;
-        let head: Vec<_> = take_line(&mut rest).ok_or_else(damaged)?.split(' ').collect();
+        let head: Vec<_> = take_line(&mut rest).ok_or_else(damaged)?.splitn(4, ' ').collect();
         if head[0] != interface() {
             return Err(refuse("another version of streamfence made it"));
         }

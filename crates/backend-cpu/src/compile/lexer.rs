@@ -40,7 +40,7 @@ pub(super) fn tokens(source: &str, mut start: usize) -> Vec<Token<'_>> {
 pub(super) fn location(source: &str, offset: usize) -> String {
     let marked = source[..offset].rsplit('\n').enumerate().find_map(|(distance, line)| {
         let (number, rest) = line.strip_prefix("# ")?.split_once(" \"")?;
-        let number = (number.parse::<usize>().ok()? + distance).saturating_sub(1);
+        let number = number.parse::<usize>().ok()?.saturating_add(distance).saturating_sub(1);
         Some(format!("{}:{number}", rest.rsplit_once('"')?.0))
     });
     marked.unwrap_or_else(|| "<source>".into())

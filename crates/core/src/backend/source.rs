@@ -16,10 +16,11 @@ pub fn clean_source<'a>(
     options: &CompileOptions,
 ) -> Result<(&'a str, CompileOptions)> {
     let pairs = options.headers.iter().chain(&options.defines);
-    let bytes = source.len() + pairs.map(|(name, text)| name.len() + text.len()).sum::<usize>();
+    let texts = pairs.flat_map(|(name, text)| [name, text]).chain(&options.options);
+    let bytes = source.len() + options.name.len() + texts.map(String::len).sum::<usize>();
     if bytes > MAX_SOURCE {
         return Err(Error::invalid(format!(
-            "the source, headers and macros have {bytes} bytes, and the limit is 16 MiB"
+            "the source, headers, macros and options have {bytes} bytes, and the limit is 16 MiB"
         )));
     }
     let mut options = options.clone();

@@ -64,7 +64,10 @@ impl Drop for Handle {
 
 impl Stream {
     pub(crate) fn new(device: &Device, lane: Arc<Lane>, branch: Option<Branch>) -> Self {
-        lane.server.pool.add_stream();
+        // A recording makes branches even in a forked child, where the pool's lock may be held.
+        if lane.server.driver.origin.is_here() {
+            lane.server.pool.add_stream();
+        }
         Self {
             handle: Arc::new(Handle {
                 lane,

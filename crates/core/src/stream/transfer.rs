@@ -80,16 +80,17 @@ impl Stream {
         if !self.has_bytes(to)? {
             return Ok(());
         }
-        if let Some(branch) = &self.handle.branch {
-            return branch.fill(to, pattern_of(element), element, site);
+        let pattern = pattern_of(element);
+        if pattern.is_none() && element.len() > CHUNK {
+            let message =
+                format!("the element has {} bytes, and the limit is 2 MiB", element.len());
+            return Err(Error::invalid(message));
         }
-        let op = match pattern_of(element) {
+        if let Some(branch) = &self.handle.branch {
+            return branch.fill(to, pattern, element, site);
+        }
+        let op = match pattern {
             Some(pattern) => Op::Fill { to: to.region, pattern },
-            None if element.len() > CHUNK => {
-                let message =
-                    format!("the element has {} bytes, and the limit is 2 MiB", element.len());
-                return Err(Error::invalid(message));
-            }
             None => {
                 let seed = element.repeat((to.region.bytes.min(SEED) / element.len()).max(1));
                 // A small seed is like a launch's arguments: the bound on commands covers it.
