@@ -1,4 +1,4 @@
-//! The process's allocator, which counts live bytes and can hold them under a cap.
+//! The process's allocator, which counts live bytes.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,15 +8,28 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 static LIVE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `body`, and gives the most that the process added to its heap meanwhile, or tried to.
+#[cfg(not(test))]
+pub fn measure<T>(body: impl FnOnce() -> T) -> (T, usize) {
+    let before = live_bytes();
+    PEAK.store(before, Relaxed);
+    (body(), PEAK.load(Relaxed) - before)
+}
 
 pub fn live_bytes() -> usize {
     LIVE.load(Relaxed)
 }
 
 fn counted(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
+    let live = LIVE.fetch_add(bytes, Relaxed).saturating_add(bytes);
+    if live > PEAK.load(Relaxed) {
+        PEAK.fetch_max(live, Relaxed);
+    }
     let memory = allocate();
-    if !memory.is_null() {
-        LIVE.fetch_add(bytes, Relaxed);
+    if memory.is_null() {
+        LIVE.fetch_sub(bytes, Relaxed);
     }
     memory
 }

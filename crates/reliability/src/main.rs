@@ -1,10 +1,15 @@
 //! Randomised, exhaustive and long-running checks of streamfence. `docs/reliability.md` says what
 //! each one shows, and `.ci/long` runs their long forms.
 
+mod faults;
+// It builds in files of other crates, whose own tests belong to those.
+#[cfg(not(test))]
+mod fuzz;
 mod heap;
 mod model;
 mod rig;
 mod soak;
+mod tour;
 
 use std::process::ExitCode;
 
@@ -27,6 +32,13 @@ enum Check {
     Model(model::Options),
     /// Works from many threads for a long time, and watches for growth.
     Soak(soak::Options),
+    /// Uses every feature once, and checks the results.
+    Tour,
+    /// Makes each back-end call of the tour fail or panic in turn.
+    Faults(faults::Options),
+    /// Gives damaged and oversized input to every parser.
+    #[cfg(not(test))]
+    Fuzz(fuzz::Options),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +46,10 @@ fn main() -> ExitCode {
     let outcome = match check {
         Check::Model(options) => model::run(&device, seed, &options),
         Check::Soak(options) => soak::run(&device, seed, &options),
+        Check::Tour => tour::run(&device),
+        Check::Faults(options) => faults::run(&device, seed, &options),
+        #[cfg(not(test))]
+        Check::Fuzz(options) => fuzz::run(seed, &options),
     };
     outcome
         .inspect_err(|error| eprintln!("FAILED: {error:#}"))

@@ -1,6 +1,6 @@
 //! An instrumented device, with safe ways to launch the kernels that every check uses.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use streamfence::{
@@ -18,28 +18,19 @@ const FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 pub struct Factory {
     pub spec: String,
     pub image: Vec<u8>,
+    pub lender: Lender,
 }
 
 impl Factory {
     pub fn new(spec: &str) -> Result<Self> {
         let backend = streamfence::backend(spec)?;
         let image = backend.compile(SOURCE, &CompileOptions::default())?;
-        Ok(Self { spec: backend.info().spec(), image })
-    }
-
-    pub fn backend(&self) -> Result<Instrumented<Box<dyn ComputeBackend>>> {
-        streamfence::backend(&self.spec).map(Instrumented::new)
+        let spec = backend.info().spec();
+        Ok(Self { spec, image, lender: Lender(Device::new(backend, Config::default())?.stream()?) })
     }
 
     pub fn open(&self, config: Config) -> Result<Rig> {
-        self.open_on(self.backend()?, config)
-    }
-
-    pub fn open_on(
-        &self,
-        backend: Instrumented<Box<dyn ComputeBackend>>,
-        config: Config,
-    ) -> Result<Rig> {
+        let backend = Instrumented::new(streamfence::backend(&self.spec)?);
         let probe = backend.probe();
         let device = Device::new(backend, config)?;
         // SAFETY: the image is the compiler's output.
@@ -47,6 +38,33 @@ impl Factory {
         let [mix, gather, add] = ["mix", "gather", "add"].map(|name| module.kernel(name));
         Ok(Rig { device, probe, mix: mix?, gather: gather?, add: add? })
     }
+}
+
+/// Another user of the device, which only allocates.
+#[derive(Clone)]
+pub struct Lender(Stream);
+
+impl Lender {
+    /// Memory of the lender's, as a buffer of `to`.
+    pub fn lend(&self, to: &Device, len: usize) -> Result<Buffer<u64>> {
+        let owner = self.0.alloc::<u64>(len)?;
+        // SAFETY: the callback keeps the memory, and the lender never uses it.
+        unsafe { to.adopt_buffer(owner.address(), len, move || drop(owner)) }
+    }
+
+    pub fn is_repaid(&self) -> bool {
+        self.0.device().memory().in_use == 0
+    }
+}
+
+/// Waits for something that other threads bring about.
+pub fn eventually(failure: &str, mut holds: impl FnMut() -> bool) -> anyhow::Result<()> {
+    let start = Instant::now();
+    while !holds() {
+        ensure!(start.elapsed() < PATIENCE, "{failure}");
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    Ok(())
 }
 
 #[derive(Clone)]

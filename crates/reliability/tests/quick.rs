@@ -21,3 +21,13 @@ fn random_programs_agree_with_the_interpreter() {
 fn a_short_soak_stays_right_and_flat() {
     passes("soak --operations 500000");
 }
+
+#[test]
+fn a_sample_of_injected_faults_is_survived() {
+    passes("faults --most 1");
+}
+
+#[test]
+fn damaged_and_oversized_input_is_refused() {
+    passes("fuzz --inputs 1000");
+}

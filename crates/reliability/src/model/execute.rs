@@ -14,7 +14,7 @@ use streamfence::{
 use super::interpret::{Expected, Step};
 use super::program::*;
 use super::submit::{Thing, blame};
-use crate::rig::{Factory, Rig};
+use crate::rig::{Factory, Lender, Rig};
 
 /// When no line has been submitted for this long, a gate opens: it may be what they all wait for.
 const STANDSTILL: Duration = Duration::from_micros(300);
@@ -27,6 +27,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Stage {
     pub rigs: Vec<Rig>,
     pub streams: Vec<Mutex<Stream>>,
+    pub lenders: Vec<Lender>,
     _tracers: Vec<Tracer>,
 }
 
@@ -53,6 +54,7 @@ impl Stage {
             traced.map(|rig| rig.device.trace_with(TraceOptions::default().capacity(1000)));
         Ok(Self {
             streams: streams.collect::<Result<_, _>>()?,
+            lenders: factories.iter().map(|factory| factory.lender.clone()).collect(),
             _tracers: tracers.collect::<Result<_, _>>()?,
             rigs,
         })

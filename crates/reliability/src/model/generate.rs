@@ -99,6 +99,12 @@ impl Author {
                 self.add(Op::Drop(gone.name));
             }
             0..12 => self.alloc(stream),
+            12..16 if self.second_device > 0 => {
+                let (own, other) = (self.slice(device)?, self.buffer(1 - device)?);
+                let other = self.place(other, own.len)?;
+                let (to, from) = if self.random.bool() { (own, other) } else { (other, own) };
+                self.add(Op::Run { stream, work: Work::Copy { to, from }, times: 1 });
+            }
             12..44 => {
                 let work = self.work(device)?;
                 let is_burst = matches!(&work, Work::Launch { to, formula, .. }
@@ -116,7 +122,8 @@ impl Author {
     fn alloc(&mut self, stream: usize) {
         let is_large = self.program.setup != Setup::Cramped && self.random.u32(..200) == 0;
         let len = if is_large { LARGE } else { LENGTHS[self.random.usize(..LENGTHS.len())] };
-        let init = match self.random.u32(..12) {
+        let init = match self.random.u32(..13) {
+            12 => Init::Adopted,
             0 => Init::Nothing,
             1 => Init::WhenFree,
             2..5 => Init::Zeros,
@@ -125,6 +132,16 @@ impl Author {
         };
         let name = self.add(Op::Alloc { stream, len, init });
         self.buffers.push(Live { name, device: device_of(stream), len });
+        if matches!(init, Init::Nothing | Init::WhenFree | Init::Adopted) && self.chance(60) {
+            // The first write may come from any stream.
+            let stream =
+                device_of(stream) * STREAMS_PER_DEVICE + self.random.usize(..STREAMS_PER_DEVICE);
+            self.add(Op::Write {
+                stream,
+                to: Slice { buffer: name, start: 0, len },
+                via: Via::Slice,
+            });
+        }
     }
 
     fn buffer(&mut self, device: usize) -> Option<Live> {
@@ -161,7 +178,11 @@ impl Author {
 
     fn work(&mut self, device: usize) -> Option<Work> {
         let (to, source) = (self.slice(device)?, self.buffer(device)?);
-        let work = match self.random.u32(..10) {
+        let work = match self.random.u32(..11) {
+            10 => {
+                let blames = (self.ending() != Ending::Pass).then_some(self.program.lines.len());
+                Work::Native { to, from: self.slice(device)?, blames }
+            }
             0..5 => {
                 let (mixes, key) = (self.chance(70), self.random.u64(..1000));
                 let formula = Formula { mixes, key, nap_micros: self.nap_micros() };

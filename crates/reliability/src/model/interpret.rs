@@ -122,7 +122,7 @@ impl Interpreter {
                 self.memory.allocate(name, len);
                 self.buffers.insert(name, device_of(stream));
                 let values = match init {
-                    Init::Nothing | Init::WhenFree => Vec::new(),
+                    Init::Nothing | Init::WhenFree | Init::Adopted => Vec::new(),
                     Init::Zeros => vec![0; len],
                     Init::Slice | Init::Vec => pattern(name as u64, len),
                 };

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::program::{Name, Names, Slice, Work};
+use super::program::{Name, Names, Slice, Work, only};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell {
@@ -26,6 +26,8 @@ pub struct Memory(HashMap<Name, Vec<Cell>>);
 pub struct Command<'a> {
     memory: &'a mut Memory,
     marks_read: Names,
+    /// Counts only if it was not skipped.
+    own_failure: Names,
     written: Vec<Slice>,
 }
 
@@ -40,11 +42,11 @@ impl Memory {
 
     /// Runs one command on a stream with this failure.
     pub fn command<T>(&mut self, failure: &mut Names, body: impl FnOnce(&mut Command) -> T) -> T {
-        let mut command = Command { memory: self, marks_read: 0, written: Vec::new() };
+        let mut command =
+            Command { memory: self, marks_read: 0, own_failure: 0, written: Vec::new() };
         let result = body(&mut command);
-        if *failure == 0 {
-            *failure = command.marks_read;
-        }
+        let causes = [*failure, command.marks_read, command.own_failure];
+        *failure = causes.into_iter().find(|causes| *causes != 0).unwrap_or(0);
         if *failure != 0 {
             for slice in command.written {
                 self.slice(slice).fill(Cell::Marked(*failure));
@@ -90,6 +92,12 @@ impl Command<'_> {
             Work::Copy { to, from } => {
                 let values = self.read(from);
                 self.write(to, values);
+            }
+            Work::Native { to, from, blames } => {
+                self.read(from);
+                let values = self.read(to);
+                self.write(to, values);
+                self.own_failure |= blames.map_or(0, only);
             }
             Work::Fill { to, value } => self.write(to, std::iter::repeat(Some(value))),
             Work::Rows { to, from, count, strides } => {

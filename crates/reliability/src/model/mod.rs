@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use anyhow::{bail, ensure};
 use fastrand::Rng;
 
-use crate::rig::{Factory, PATIENCE};
+use crate::rig::{Factory, PATIENCE, eventually};
 use execute::{Stage, execute};
 use interpret::Step;
 use program::{DEVICES, Program, Setup};
@@ -101,6 +101,9 @@ pub fn run(device: &str, seed: u64, options: &Options) -> anyhow::Result<()> {
             start.elapsed()
         );
         ensure!(options.programs < 200 || (batched > 0) == batching, "batching was not as asked");
+        eventually("adopted memory was kept", || {
+            factories.iter().all(|factory| factory.lender.is_repaid())
+        })?;
     }
     Ok(())
 }

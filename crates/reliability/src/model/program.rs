@@ -147,6 +147,8 @@ pub enum Op {
 pub enum Init {
     Nothing,
     WhenFree,
+    /// Another server's memory.
+    Adopted,
     Zeros,
     Slice,
     Vec,
@@ -183,6 +185,12 @@ pub enum Work {
         to: Slice,
         value: u64,
     },
+    /// A native call that leaves the bytes alone. If it fails, it names this line.
+    Native {
+        to: Slice,
+        from: Slice,
+        blames: Option<Name>,
+    },
     /// Each slice is the first of its side's rows.
     Rows {
         to: Slice,
@@ -196,7 +204,9 @@ impl Work {
     /// All that is written and read, with any gaps.
     pub fn extents(&self) -> (Slice, Option<Slice>) {
         match *self {
-            Self::Launch { to, from, .. } | Self::Copy { to, from } => (to, Some(from)),
+            Self::Launch { to, from, .. }
+            | Self::Copy { to, from }
+            | Self::Native { to, from, .. } => (to, Some(from)),
             Self::Fill { to, .. } => (to, None),
             Self::Rows { to, from, count, strides } => {
                 let extent =
@@ -215,6 +225,7 @@ impl Work {
         let (to, from) = match self {
             Self::Launch { to, from, .. }
             | Self::Copy { to, from }
+            | Self::Native { to, from, .. }
             | Self::Rows { to, from, .. } => (to, Some(from)),
             Self::Fill { to, .. } => (to, None),
         };

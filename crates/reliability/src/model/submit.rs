@@ -29,11 +29,12 @@ impl Run {
         let keep = |thing| *lock(&self.things[name]) = thing;
         let publish = |fence| drop(self.fences[name].set(fence));
         match *op {
-            Op::Alloc { stream, len, init } => {
-                let (stream, data) = (self.stream(stream), pattern(name as u64, len));
+            Op::Alloc { stream: on, len, init } => {
+                let (stream, data) = (self.stream(on), pattern(name as u64, len));
                 keep(Thing::Buffer(match init {
                     Init::Nothing => stream.alloc(len),
                     Init::WhenFree => stream.alloc_when_free(len).wait_sync(),
+                    Init::Adopted => self.stage.lenders[device_of(on)].lend(stream.device(), len),
                     Init::Zeros => stream.zeros(len),
                     Init::Slice => stream.upload(&data),
                     Init::Vec => stream.upload_vec(data),
@@ -162,6 +163,12 @@ impl Run {
                 self.stage.rigs[device].launch(stream, formula, to, from)
             }
             Work::Copy { .. } => stream.copy(to, from),
+            // SAFETY: the call queues nothing.
+            Work::Native { blames, .. } => unsafe {
+                stream.native((to, from), move |_| {
+                    blames.map_or(Ok(()), |name| Err(blame(name).into()))
+                })
+            },
             Work::Fill { value, .. } => stream.fill(to, value),
             Work::Rows { to: row, count, strides, .. } => {
                 let rows = Rows::new(count, row.len);
