@@ -33,6 +33,8 @@
 //! library or needs a toolkit to build.
 
 mod discovery;
+#[cfg(doctest)]
+mod misuse;
 
 pub use bytemuck::{self, Pod};
 pub use discovery::{backend, devices, open, open_with};
