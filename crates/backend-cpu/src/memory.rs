@@ -95,11 +95,8 @@ impl Memory {
 ///
 /// The range is writable, and its start and length are multiples of the pattern's width.
 pub(crate) unsafe fn fill(to: *mut u8, pattern: Pattern, bytes: usize) {
-    let word = match pattern {
-        Pattern::U8(value) => u32::from(value) * 0x0101_0101,
-        Pattern::U16(value) => u32::from(value) * 0x0001_0001,
-        Pattern::U32(value) => value,
-    };
+    // Multiplying by 0x0101_0101, 0x0001_0001 or 1 repeats the pattern.
+    let word = pattern.value() * (u32::MAX / (u32::MAX >> (32 - 8 * pattern.width())));
     // Doubling what is already there is as fast as a vector loop, also in a debug build.
     let mut filled = bytes.min(size_of_val(&word));
     // SAFETY: every write ends within `bytes`, and each copy's source ends where its target starts.

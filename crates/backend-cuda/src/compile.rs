@@ -176,8 +176,7 @@ struct Refusal {
 
 impl From<Refusal> for Error {
     fn from(Refusal { call, code }: Refusal) -> Self {
-        let failure = Failure { call, code, name: None, description: None };
-        failure.into_error(ErrorKind::Unavailable, REMEDY)
+        Failure::new(call, code, None, None).into_error(ErrorKind::Unavailable, REMEDY)
     }
 }
 

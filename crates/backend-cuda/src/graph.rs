@@ -112,6 +112,7 @@ unsafe fn build(
                     &fill_node(to, pattern, n),
                     context,
                 ),
+                _ => Err(Status::UNKNOWN_WORK),
             })
         }?);
     }
@@ -154,6 +155,7 @@ unsafe impl Graphs for Context {
                     &fill_node(to, pattern, count),
                     self.handle,
                 ),
+                _ => Err(Status::UNKNOWN_WORK),
             }
         })
     }

@@ -21,6 +21,9 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    /// For a kind of work that is newer than this back end.
+    pub(crate) const UNKNOWN_WORK: Self = Self { call: "the back end", code: 801 };
+
     pub(crate) fn kind(self) -> ErrorKind {
         self.meaning().0
     }
@@ -38,7 +41,7 @@ impl Status {
             }
         };
         let (name, description) = (text(|names| names.name), text(|names| names.description));
-        Failure { call, code, name, description }.into_error(kind, self.meaning().1)
+        Failure::new(call, code, name, description).into_error(kind, self.meaning().1)
     }
 
     /// The kind, and what to do about it. Older bindings lack some of these codes' names.

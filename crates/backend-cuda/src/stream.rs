@@ -35,6 +35,7 @@ pub(crate) unsafe fn fill(
             Pattern::U8(value) => api.cuMemsetD8Async(to.0, value, count, stream.as_ptr()),
             Pattern::U16(value) => api.cuMemsetD16Async(to.0, value, count, stream.as_ptr()),
             Pattern::U32(value) => api.cuMemsetD32Async(to.0, value, count, stream.as_ptr()),
+            _ => Err(Status::UNKNOWN_WORK),
         }
     }
 }

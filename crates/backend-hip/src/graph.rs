@@ -81,6 +81,7 @@ unsafe fn add_node(
                 };
                 api.hipGraphAddMemsetNode(at, graph, after, count, &fill)
             }
+            _ => Err(Status::UNKNOWN_WORK),
         })
     }
 }

@@ -21,13 +21,15 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    /// For a kind of work that is newer than this back end.
+    pub(crate) const UNKNOWN_WORK: Self = Self { call: "the back end", code: 801 };
+
     /// The error, with another kind than its code would give.
     #[cold]
     pub(crate) fn as_kind(self, kind: ErrorKind) -> Error {
         // SAFETY: both functions take any code, and give a static string.
         let text = |which: usize| unsafe { c_text(NAMES.get()?[which](self.code)) };
-        Failure { call: self.call, code: self.code, name: text(0), description: text(1) }
-            .into_error(kind, meaning(self.code).1)
+        Failure::new(self.call, self.code, text(0), text(1)).into_error(kind, meaning(self.code).1)
     }
 }
 

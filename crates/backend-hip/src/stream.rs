@@ -38,6 +38,7 @@ pub(crate) unsafe fn fill(
             Pattern::U8(value) => api.hipMemsetD8Async(to, value, count, on),
             Pattern::U16(value) => api.hipMemsetD16Async(to, value, count, on),
             Pattern::U32(value) => api.hipMemsetD32Async(to, value.cast_signed(), count, on),
+            _ => Err(Status::UNKNOWN_WORK),
         }
     }
 }

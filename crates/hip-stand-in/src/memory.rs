@@ -251,7 +251,7 @@ extern "C" fn hipMemcpy2DAsync(
 ) -> hipError_t {
     call(|backend| {
         require(kind == hipMemcpyKind_hipMemcpyDeviceToDevice, NOT_SUPPORTED)?;
-        let copy = Copy2d { to, to_pitch, from, from_pitch, width, rows };
+        let copy = Copy2d::new((to, to_pitch), (from, from_pitch), width, rows);
         for (start, pitch) in [(to, to_pitch), (from, from_pitch)] {
             let fits = (1..=pitch).contains(&width) && pitch.max(rows) <= i32::MAX as usize;
             require(fits && rows > 0, INVALID_VALUE)?;

@@ -15,6 +15,7 @@ pub(super) enum Needs {
     Kernel(u64),
     Copy { to: u64, from: u64, bytes: usize },
     Fill { to: u64, bytes: usize },
+    Unknown,
 }
 
 impl Needs {
@@ -25,6 +26,7 @@ impl Needs {
             Work::Fill { to, pattern, count } => {
                 Self::Fill { to: to.0, bytes: count * pattern.width() }
             }
+            _ => Self::Unknown,
         }
     }
 
@@ -34,6 +36,7 @@ impl Needs {
             Self::Kernel(kernel) => ledger.kernel(kernel).map(drop),
             Self::Copy { to, from, bytes } => memory(to, bytes).and(memory(from, bytes)),
             Self::Fill { to, bytes } => memory(to, bytes),
+            Self::Unknown => Ok(()),
         }
     }
 }

@@ -3,9 +3,11 @@
 use super::{DevicePtr, Launch, Pattern, RawGraph, RawStream};
 use crate::Result;
 
-/// What one node of a graph does. Each is as the method of that name on a back end.
+/// What one node of a graph does. Each is as the method of that name on a back end, which refuses
+/// a kind that it does not know.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the fields are those methods' parameters")]
+#[non_exhaustive]
 pub enum Work<'a> {
     /// [`launch`](super::ComputeBackend::launch)
     Launch(Launch<'a>),

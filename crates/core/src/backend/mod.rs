@@ -50,6 +50,7 @@ pub enum EventKind {
 
 /// What [`fill`](ComputeBackend::fill) repeats. The wider values are in the host's byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pattern {
     /// One byte.
     U8(u8),

@@ -8,6 +8,7 @@ use crate::Result;
 /// Each number is from 1 to `i32::MAX`, and each pitch is at least the width. No byte is both read
 /// and written, but one side's rows may lie in the other's gaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Copy2d {
     /// The start of the first row that is written.
     pub to: DevicePtr,
@@ -24,6 +25,16 @@ pub struct Copy2d {
 }
 
 impl Copy2d {
+    /// Describes a copy. Each side is its start and its pitch.
+    pub const fn new(
+        to: (DevicePtr, usize),
+        from: (DevicePtr, usize),
+        width: usize,
+        rows: usize,
+    ) -> Self {
+        Self { to: to.0, to_pitch: to.1, from: from.0, from_pitch: from.1, width, rows }
+    }
+
     /// The bytes from the start of the first row to the end of the last, at this pitch.
     pub const fn extent(&self, pitch: usize) -> usize {
         (self.rows - 1) * pitch + self.width

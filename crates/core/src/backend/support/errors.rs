@@ -6,6 +6,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A driver call that failed, as the driver describes it.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Failure<'a> {
     /// The function's name.
     pub call: &'a str,
@@ -17,7 +18,17 @@ pub struct Failure<'a> {
     pub description: Option<String>,
 }
 
-impl Failure<'_> {
+impl<'a> Failure<'a> {
+    /// Describes a failed call.
+    pub fn new(
+        call: &'a str,
+        code: i32,
+        name: Option<String>,
+        description: Option<String>,
+    ) -> Self {
+        Self { call, code, name, description }
+    }
+
     /// The error, which ends with `advice` unless that is empty.
     pub fn into_error(self, kind: ErrorKind, advice: &str) -> Error {
         let name = self.name.as_deref().unwrap_or("an unknown status");
