@@ -4,6 +4,7 @@
 //! `rewrite.rs` changes what C++ has no way to say, the result is compiled and linked, and
 //! `inspect.rs` reads the kernels' signatures from the object file. None of it is run.
 
+mod counter;
 mod editor;
 mod identity;
 mod inspect;

@@ -135,11 +135,13 @@ impl<'a> Rewriter<'a> {
 
         let end = self.code.closer(*head.last()?)?;
         let bounds: String = bounds.map_or(String::new(), |bounds| self.code.join(bounds));
+        let counter = super::counter::choose((*head.last()?..end).map(|at| self.code.text(at)));
         let entry = format!(
             " extern \"C\" {{ \
              __attribute__((visibility(\"default\"))) void {ENTRY_PREFIX}{name}\
              (__sf::Frame* __sf_frame, void* __sf_fiber, unsigned __sf_first) \
-             {{ __sf::enter<__sf::kernel({name})>(__sf_frame, __sf_fiber, __sf_first); }} \
+             {{ __sf::enter<__sf::kernel({name}), __sf::{counter}>\
+             (__sf_frame, __sf_fiber, __sf_first); }} \
              __attribute__((used)) auto {SIGNATURE_PREFIX}{name} = \
              __sf::signature<__sf::most_threads({bounds})>(__sf::kernel({name})); }}"
         );

@@ -71,12 +71,33 @@ struct DynamicShared {
     template <class T> operator T*() const { return (T*)frame->shared; }
 };
 
-// In a grid of at most this many blocks along x, every thread's index along x fits an int.
+// In a grid of fewer than this many blocks along x, every thread's index along x fits an int.
 constexpr unsigned narrow_grid = 1 << 21;
+
+// What the loop over a row of threads counts: `threadIdx.x`, or the thread's index in the grid, as
+// an unsigned or an int. The results are the same. But when it counts just what the kernel compares
+// in `if (i < n)`, GCC ends the loop there, and needs no masked stores, which some processors are
+// slow at. The wrong one stops it vectorising at all, so `compile/counter.rs` chooses.
+enum Counter { Thread, Unsigned, Signed };
+
+// Runs the threads of a row from `x` on, until one has paused.
+template <auto Kernel, Counter Counts, class... A>
+__SF_INLINE bool run_row(unsigned column, unsigned width, unsigned x, unsigned y, unsigned z, A... args) {
+    const unsigned base = column * width;
+    unsigned as_unsigned = base + x % 1024;
+    int as_signed = Counts == Signed ? as_unsigned : 0;
+    for (; x < width; ++x, ++as_unsigned, ++as_signed) {
+        threadIdx.x = Counts == Thread ? x : (Counts == Signed ? as_signed : as_unsigned) - base;
+        threadIdx.y = y, threadIdx.z = z;
+        Kernel(args...);
+        if (has_paused) return false;
+    }
+    return true;
+}
 
 // Runs the block's threads from `first` on, and then, if it began with thread 0, further blocks.
 // A thread that has paused is the last: other fibers have run those after it.
-template <auto Kernel, bool Narrow, class... A>
+template <auto Kernel, bool Narrow, Counter Counts, class... A>
 __SF_INLINE void run(Frame* from, unsigned first, A... args) {
     // The two bounds change nothing. They show the compiler that `blockIdx.x * blockDim.x +
     // threadIdx.x` cannot wrap, so that neighbouring threads touch neighbouring memory.
@@ -90,11 +111,7 @@ __SF_INLINE void run(Frame* from, unsigned first, A... args) {
         blockIdx.x = column, blockDim.x = width;
         for (; z < depth; ++z, y = 0) {
             for (; y < height; ++y, x = 0) {
-                for (; x < width; ++x) {
-                    threadIdx.x = x, threadIdx.y = y, threadIdx.z = z;
-                    Kernel(args...);
-                    if (has_paused) return;
-                }
+                if (!run_row<Kernel, Counts>(column, width, x, y, z, args...)) return;
             }
         }
         if (first != 0 || ++from->block == from->end) return;
@@ -109,7 +126,7 @@ __SF_INLINE void run(Frame* from, unsigned first, A... args) {
 
 template <auto Kernel, class... A>
 __attribute__((noinline, cold)) void run_wide(Frame* from, unsigned first, A... args) {
-    run<Kernel, false>(from, first, args...);
+    run<Kernel, false, Thread>(from, first, args...);
 }
 
 // An argument's bytes need not be aligned for its type, nor the type have a default constructor.
@@ -118,19 +135,20 @@ template <class T> union Argument {
     __SF_INLINE Argument(const void* bytes) { __builtin_memcpy((void*)&value, bytes, sizeof(T)); }
 };
 
-template <auto Kernel, class... Ready>
+template <auto Kernel, Counter Counts, class... Ready>
 __SF_INLINE void unpack(Frame* from, unsigned first, void (*)(), Ready... ready) {
-    if (gridDim.x <= narrow_grid) run<Kernel, true>(from, first, ready...);
+    if (gridDim.x < narrow_grid) run<Kernel, true, Counts>(from, first, ready...);
     else run_wide<Kernel>(from, first, ready...);
 }
 
-template <auto Kernel, class Next, class... A, class... Ready>
+template <auto Kernel, Counter Counts, class Next, class... A, class... Ready>
 __SF_INLINE void unpack(Frame* from, unsigned first, void (*)(Next, A...), Ready... ready) {
     const Argument<Next> next(from->args[sizeof...(Ready)]);
-    unpack<Kernel>(from, first, (void (*)(A...)) nullptr, ready..., next.value);
+    unpack<Kernel, Counts>(from, first, (void (*)(A...)) nullptr, ready..., next.value);
 }
 
-template <auto Kernel> __SF_INLINE void enter(Frame* from, void* on, unsigned first) {
+template <auto Kernel, Counter Counts>
+__SF_INLINE void enter(Frame* from, void* on, unsigned first) {
     fiber = on;
     if (first == 0) {
         frame = from;
@@ -140,7 +158,7 @@ template <auto Kernel> __SF_INLINE void enter(Frame* from, void* on, unsigned fi
         const uint64_t row = from->block / grid.x;
         blockIdx.x = from->block % grid.x, blockIdx.y = row % grid.y, blockIdx.z = row / grid.y;
     }
-    unpack<Kernel>(from, first, Kernel);
+    unpack<Kernel, Counts>(from, first, Kernel);
 }
 
 // Picks a kernel out from among overloads: one may be called `max`.

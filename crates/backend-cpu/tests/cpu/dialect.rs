@@ -25,6 +25,27 @@ fn each_thread_of_a_3d_grid_runs_once_whichever_threads_pause() {
 }
 
 #[test]
+fn a_guarded_index_of_any_type_stops_at_its_bound_whichever_threads_pause() {
+    let rig = Rig::new();
+    for (index, pause) in [
+        ("int", ""),
+        ("unsigned", ""),
+        ("int", "if (i % 31 == 7) __nanosleep(1);"),
+        ("size_t", "__syncthreads();"),
+    ] {
+        let source = format!(
+            r#"extern "C" __global__ void k(unsigned* out) {{
+                {index} i = blockIdx.x * blockDim.x + threadIdx.x; {pause}
+                if (i < 333) out[threadIdx.y * 500 + i] += i + 1;
+            }}"#
+        );
+        let found = rig.output::<u32>(&source, LaunchConfig::new([5, 1, 1], [100, 2, 1]));
+        let row = (1..=333).chain([0; 167]);
+        assert!(found.into_iter().eq(row.clone().chain(row)), "{index}, with `{pause}`");
+    }
+}
+
+#[test]
 fn a_tiled_matmul_matches_the_host() {
     let rig = Rig::new();
     let kernel = rig.kernel(
@@ -270,7 +291,7 @@ fn a_grid_of_millions_of_blocks_has_exact_indices() {
             out[block.x] += block.x + (grid.x ^ gridDim.x) + size.y;
         }"#,
     );
-    for blocks in [1 << 21, (1 << 21) + 3] {
+    for blocks in [(1 << 21) - 1, (1 << 21) + 3] {
         let out = rig.zeros::<u32>(blocks as usize);
         rig.run(kernel, line(blocks, 1), args![out]).unwrap();
         assert!(rig.read::<u32>(out, blocks as usize).into_iter().eq(1..=blocks));
