@@ -1,10 +1,7 @@
 //! Goals for streamfence's figure in a row, and their verdicts.
 
 use crate::contenders::{OURS, UNBATCHED};
-use crate::report::{Figure, Row, Status, Unit, Verdict};
-
-/// Two runs of the same code differ by about this much.
-pub const NOISE: f64 = 0.05;
+use crate::report::{NOISE, Row, Status, Verdict};
 
 /// A cell to compare with.
 #[derive(Clone)]
@@ -73,7 +70,7 @@ impl Goal {
             ),
         };
         their_row.cells.iter().find(|cell| cell.contender == other.contender)?;
-        let speed = ours.zip(their_row.figure(other.contender)).map(|(a, b)| speed(unit, a, b));
+        let speed = ours.zip(their_row.figure(other.contender)).map(|(a, b)| unit.speed(a, b));
         Some(match self {
             Self::Speed(..) => Verdict::new(
                 format!("at least {times}x the speed of {name}"),
@@ -87,15 +84,11 @@ impl Goal {
     }
 }
 
-fn speed(unit: Unit, ours: &Figure, theirs: &Figure) -> f64 {
-    if unit.more_is_better() { ours.median / theirs.median } else { theirs.median / ours.median }
-}
-
 /// The goal of every scenario that measures speed. A loss that the rounds' own scatter could explain
 /// settles nothing.
 fn batching_costs_nothing(row: &Row) -> Option<Verdict> {
     let (on, off) = (row.figure(OURS)?, row.figure(UNBATCHED)?);
-    let speed = speed(row.unit, on, off);
+    let speed = row.unit.speed(on, off);
     let scatter = on.spread.zip(off.spread).map_or(f64::INFINITY, |(on, off)| on + off);
     let (found, status) = match 1.0 / speed - 1.0 {
         ..=NOISE => (format!("{speed:.2}x"), Status::Met),
@@ -114,7 +107,7 @@ pub fn judge(goals: &[Goal], row: &Row, earlier: &[Row]) -> Vec<Verdict> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{Cell, Outcome};
+    use crate::report::{Cell, Figure, Outcome, Unit};
 
     fn row(unit: Unit, medians: &[(&str, f64)]) -> Row {
         let cell = |&(name, median): &(&str, f64)| Cell {

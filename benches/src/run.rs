@@ -64,9 +64,9 @@ impl Options {
         let mut all = scenarios::all(info, self.quick);
         let mut wanted = vec![self.filters.is_empty(); all.len()];
         for filter in &self.filters {
-            let (text, mut is_used) = (fold(filter), false);
+            let mut is_used = false;
             for (scenario, wanted) in all.iter().zip(&mut wanted) {
-                let matches = fold(&scenario.name).contains(&text);
+                let matches = Row::is_named(&scenario.name, filter);
                 (*wanted, is_used) = (*wanted || matches, is_used || matches);
             }
             ensure!(is_used, "no scenario's name contains {filter:?}; --list prints the names");
@@ -83,11 +83,6 @@ impl Options {
         all.retain(|_| wanted.next() == Some(true));
         Ok(all)
     }
-}
-
-/// Lets `20 us` find `20 µs`.
-fn fold(text: &str) -> String {
-    text.trim().to_lowercase().replace(['µ', 'μ'], "u")
 }
 
 /// Runs the suite with these peers, and prints each row as it comes. `save` gets the report at the
@@ -132,9 +127,10 @@ pub fn run(
             let (name, unit) = (scenario.name.clone(), scenario.unit);
             let mut row = Row { name, unit, cells, verdicts: Vec::new() };
             row.verdicts = goal::judge(&scenario.goals, &row, rows);
-            write!(out, "\n{}", text::row(&row))?;
+            let text = text::row(&row);
             rows.push(row);
             save(&report)?;
+            write!(out, "\n{text}")?;
         }
     }
     report.complete = true;

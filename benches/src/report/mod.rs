@@ -14,6 +14,9 @@ pub use self::figure::Figure;
 pub use self::file::replace_file;
 pub use self::unit::Unit;
 
+/// Two runs of the same code differ by about this much.
+pub const NOISE: f64 = 0.05;
+
 /// One run of the suite.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -142,8 +145,13 @@ impl Report {
         )
     }
 
-    /// What makes the figures less telling.
-    pub fn caveats(&self) -> impl Iterator<Item = &'static str> {
+    /// What makes the figures of a saved report less telling.
+    pub fn warnings(&self) -> impl Iterator<Item = &'static str> {
+        self.caveats().chain((!self.complete).then_some("The run did not get to its end."))
+    }
+
+    /// Those that are known from the start.
+    fn caveats(&self) -> impl Iterator<Item = &'static str> {
         let quick = self.quick.then_some("This is a quick run, so the figures are rough.");
         let debug = "This is a debug build, so the figures say nothing about a release build.";
         quick.into_iter().chain(self.debug_build.then_some(debug))
@@ -171,6 +179,12 @@ impl Row {
             Outcome::Measured(figure) => Some(figure),
             _ => None,
         }
+    }
+
+    /// Whether a row's name contains the text, in any case. `20 us` finds `20 µs`.
+    pub fn is_named(name: &str, filter: &str) -> bool {
+        let fold = |text: &str| text.trim().to_lowercase().replace(['µ', 'μ'], "u");
+        fold(name).contains(&fold(filter))
     }
 
     /// The cells worth showing: all but those of other contenders that took no part.

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Figure;
+
 /// What a row's figures count.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,6 +33,11 @@ impl Unit {
     /// Whether figures are times or rates, so that one can be some times faster than another.
     pub fn is_speed(self) -> bool {
         matches!(self, Self::Seconds | Self::PerSecond | Self::BytesPerSecond)
+    }
+
+    /// How many times better one figure is than another.
+    pub fn speed(self, one: &Figure, other: &Figure) -> f64 {
+        if self.more_is_better() { one.median / other.median } else { other.median / one.median }
     }
 
     /// A figure to three digits, with its unit.

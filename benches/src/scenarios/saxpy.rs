@@ -55,7 +55,8 @@ pub fn all(is_cpu: bool, quick: bool) -> Vec<Scenario> {
             check(&y, round).map(|()| times)
         })
     });
-    vec![scenario.goals([Goal::time(1.5, RAYON)])]
+    // Kernels are optimised in any build, and rayon's loop is not.
+    vec![scenario.goals((!cfg!(debug_assertions)).then(|| Goal::time(1.5, RAYON)))]
 }
 
 /// Small whole numbers, so that every sum is exact.

@@ -63,6 +63,7 @@ pub fn compile(source: &str, options: &CompileOptions) -> Result<Vec<u8>> {
     if cfg!(not(target_os = "linux")) {
         return Err(needs_linux());
     }
+    let (source, options) = &streamfence_core::backend::clean_source(source, options)?;
     let flags = Flags::new(options)?;
     let mut tools = Toolchain::new()?;
     write_sources(&tools, source, options, &flags)?;

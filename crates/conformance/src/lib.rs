@@ -38,6 +38,11 @@ pub fn main<B: ComputeBackend>(
     main_with_args(std::env::args_os().skip(1), factory)
 }
 
+/// The names of the tests.
+pub fn names() -> impl Iterator<Item = String> {
+    suite::all().map(harness::Scenario::name)
+}
+
 /// As [`main`], for a program with a command line of its own. `args` has no program name.
 ///
 /// Workers start with the program's original command line, so that must lead to this call again.

@@ -8,13 +8,16 @@
 /// `TYPE i = blockIdx.x * blockDim.x + threadIdx.x;`, in any order.
 pub(super) fn choose<'a>(body: impl Iterator<Item = &'a str>) -> &'static str {
     let body: Vec<_> = body.collect();
-    let uses = |tokens: &[&str]| tokens.windows(3).filter(|x| *x == ["threadIdx", ".", "x"]).count();
+    let uses =
+        |tokens: &[&str]| tokens.windows(3).filter(|x| *x == ["threadIdx", ".", "x"]).count();
     let mut statements = body.split(|token| matches!(*token, ";" | "{" | "}"));
     let Some(statement) = statements.find(|statement| uses(statement) > 0) else { return "Thread" };
     let Some(equals) = statement.iter().position(|token| *token == "=") else { return "Thread" };
     let (declared, value) = statement.split_at(equals);
-    let value = value[1..].concat().replace(['(', ')'], "").replace("blockDim.x*blockIdx.x", PRODUCT);
-    let is_index = [format!("{PRODUCT}+threadIdx.x"), format!("threadIdx.x+{PRODUCT}")].contains(&value);
+    let value =
+        value[1..].concat().replace(['(', ')'], "").replace("blockDim.x*blockIdx.x", PRODUCT);
+    let is_index =
+        [format!("{PRODUCT}+threadIdx.x"), format!("threadIdx.x+{PRODUCT}")].contains(&value);
     let has = |word| declared.contains(&word);
     if !is_index || uses(&body) > 1 {
         "Thread"

@@ -84,7 +84,7 @@ impl Scenario {
         Self { patience: 5, ..self }
     }
 
-    fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         let group = self.module.rsplit("::").next().unwrap_or_default();
         format!("{group}::{}", self.function)
     }
