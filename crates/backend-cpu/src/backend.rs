@@ -264,6 +264,11 @@ unsafe impl ComputeBackend for CpuBackend {
         Some(self)
     }
 
+    #[cfg(target_os = "linux")]
+    fn shared_memory(&self) -> Option<&dyn streamfence_core::backend::SharedMemory> {
+        Some(&*self.device)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         Some(self)
     }

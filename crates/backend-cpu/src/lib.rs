@@ -33,6 +33,8 @@ mod module;
 mod native;
 mod pool;
 mod rust;
+#[cfg(target_os = "linux")]
+mod shared;
 mod stream;
 mod strided;
 mod timing;

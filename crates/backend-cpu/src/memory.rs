@@ -52,6 +52,15 @@ impl Memory {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<NonNull<u8>> {
+        let map = || MmapOptions::new().len(bytes).map_anon().map_err(|error| error.to_string());
+        let mapping = MmapRaw::from(self.count(bytes, map)?);
+        let start = NonNull::new(mapping.as_mut_ptr()).expect("no mapping starts at zero");
+        lock(&self.state).mappings.insert(start.addr().get(), mapping);
+        Ok(start)
+    }
+
+    /// Calls `obtain` if there is room for its bytes, and counts them as allocated.
+    pub fn count<T>(&self, bytes: usize, obtain: impl FnOnce() -> Result<T, String>) -> Result<T> {
         let refuse = |cause: String| {
             let message = format!(
                 "cannot allocate {bytes} bytes on the CPU: {cause}; ask for less, or drop buffers"
@@ -66,20 +75,19 @@ impl Memory {
                 "it has {total} bytes, of which {allocated} are allocated"
             )));
         }
-        let mapping = MmapOptions::new().len(bytes).map_anon();
-        let mapping = MmapRaw::from(mapping.map_err(|error| refuse(error.to_string()))?);
-        let start = NonNull::new(mapping.as_mut_ptr()).expect("no mapping starts at zero");
+        let memory = obtain().map_err(refuse)?;
         state.allocated += bytes;
-        state.mappings.insert(start.addr().get(), mapping);
-        Ok(start)
+        Ok(memory)
+    }
+
+    pub fn discount(&self, bytes: usize) {
+        lock(&self.state).allocated -= bytes;
     }
 
     pub fn free(&self, start: *mut u8) {
-        let mut state = lock(&self.state);
-        let mapping = state.mappings.remove(&start.addr());
-        state.allocated -= mapping.as_ref().map_or(0, MmapRaw::len);
-        // Unmapping gigabytes takes a while.
-        drop(state);
+        let mapping = lock(&self.state).mappings.remove(&start.addr());
+        self.discount(mapping.as_ref().map_or(0, MmapRaw::len));
+        // With no lock held, since unmapping gigabytes takes a while.
         drop(mapping);
     }
 

@@ -43,6 +43,7 @@ entry_points! {
         fn cuDeviceGetCount(count: *mut c_int);
         fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
         fn cuDeviceGetName(name: *mut c_char, capacity: c_int, device: CUdevice);
+        fn cuDeviceGetUuid_v2(id: *mut CUuuid, device: CUdevice);
         fn cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice);
         fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
         fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
@@ -81,6 +82,9 @@ entry_points! {
         fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
         fn cuMemHostAlloc(memory: *mut *mut c_void, bytes: usize, flags: c_uint);
         fn cuMemFreeHost(memory: *mut c_void);
+        fn cuIpcGetMemHandle(handle: *mut CUipcMemHandle, memory: CUdeviceptr);
+        fn cuIpcOpenMemHandle_v2(memory: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
+        fn cuIpcCloseMemHandle(memory: CUdeviceptr);
 
         fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, n: usize, stream: CUstream);
         fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, n: usize, stream: CUstream);

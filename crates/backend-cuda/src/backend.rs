@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
     Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
-    Pattern, Peers, RawEvent, RawModule, RawStream, StridedCopies, Timing,
+    Pattern, Peers, RawEvent, RawModule, RawStream, SharedMemory, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -203,6 +203,10 @@ unsafe impl ComputeBackend for CudaBackend {
 
     fn peers(&self) -> Option<&dyn Peers> {
         Some(self)
+    }
+
+    fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        Some(&self.context)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -85,6 +85,7 @@ fn describe(api: &Api, index: usize, device: CUdevice) -> Result<DeviceInfo> {
         as usize;
     info.capabilities.batching = true;
     info.capabilities.timing = true;
+    info.capabilities.shared_memory = true;
     info.capabilities.interop = true;
     info.capabilities.checks_arguments = api.tells_parameters();
     Ok(info)

@@ -27,6 +27,7 @@ mod interop;
 mod memory;
 mod module;
 mod peers;
+mod shared;
 mod status;
 mod stream;
 mod strided;

@@ -79,6 +79,9 @@ entry_points! {
         fn hipMemGetInfo(free: *mut usize, total: *mut usize);
         fn hipHostMalloc(memory: *mut *mut c_void, bytes: usize, flags: c_uint);
         fn hipHostFree(memory: *mut c_void);
+        fn hipIpcGetMemHandle(handle: *mut hipIpcMemHandle_t, memory: *mut c_void);
+        fn hipIpcOpenMemHandle(memory: *mut *mut c_void, handle: hipIpcMemHandle_t, flags: c_uint);
+        fn hipIpcCloseMemHandle(memory: *mut c_void);
 
         fn hipMemcpyHtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoHAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);

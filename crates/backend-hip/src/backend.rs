@@ -237,6 +237,10 @@ unsafe impl ComputeBackend for HipBackend {
         Some(self)
     }
 
+    fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        Some(&self.context)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.context.info.capabilities.batching.then_some(&self.context)
     }

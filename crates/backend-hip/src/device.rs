@@ -76,6 +76,7 @@ impl Context {
         info.limits.shared_bytes = properties.sharedMemPerBlock;
         info.capabilities.batching = true;
         info.capabilities.timing = true;
+        info.capabilities.shared_memory = true;
         info.capabilities.interop = true;
         info.capabilities.checks_arguments = true;
         Ok(Self { api, device, info, has_pools: properties.memoryPoolsSupported != 0 })

@@ -54,6 +54,11 @@ impl<T: Pod> Buffer<T> {
         Ok(Self { storage, region, len, element: PhantomData })
     }
 
+    /// The region must be within the storage, and hold `len` elements exactly.
+    pub(crate) fn within(storage: SharedStorage, region: Region, len: usize) -> Self {
+        Self { storage, region, len, element: PhantomData }
+    }
+
     /// The memory must hold `len` elements exactly.
     pub(crate) fn adopt(device: &Device, memory: AdoptedMemory, len: usize) -> Self {
         let (storage, region) = SharedStorage::adopt(device, memory);

@@ -105,6 +105,8 @@ pub struct Capabilities {
     pub timing: bool,
     /// Streams and events can be shared with other users of the driver.
     pub interop: bool,
+    /// Buffers can be shared with other processes.
+    pub shared_memory: bool,
     /// A buffer's address is ordinary memory of this process. The server relies on that.
     pub host_memory: bool,
 }

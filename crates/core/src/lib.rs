@@ -26,6 +26,7 @@ mod graph;
 mod helpers;
 mod info;
 mod interop;
+mod ipc;
 mod loan;
 mod memory;
 #[cfg(streamfence_loom)]
@@ -56,6 +57,7 @@ pub use fence::{Fence, FenceFuture, Signal};
 pub use graph::{Graph, Node, Recording};
 pub use info::{Capabilities, DeviceInfo, Limits};
 pub use interop::{NativeCall, SharedEvent};
+pub use ipc::{Export, ExportHandle};
 pub use memory::MemoryStats;
 pub use module::{Kernel, Module};
 pub use options::{CompileOptions, LaunchConfig, StreamFlags, StreamOptions};

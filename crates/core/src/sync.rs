@@ -58,6 +58,11 @@ impl Condvar {
     }
 }
 
+/// Locks a mutex that is no part of the protocol, and that loom need not see.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A value with a cache line to itself. It pads and does not align, which keeps allocation quick.
 #[repr(C)]
 pub(crate) struct Apart<T>([u64; 8], T, [u64; 7]);

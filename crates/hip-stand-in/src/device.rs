@@ -58,6 +58,7 @@ extern "C" fn hipGetDevicePropertiesR0600(
         *out = unsafe { std::mem::zeroed() };
         write(&mut out.name, &format!("stand-in over {}", info.name));
         write(&mut out.gcnArchName, ARCHITECTURE);
+        out.pciBusID = index + 1;
         out.totalGlobalMem = info.total_memory;
         out.multiProcessorCount = info.processors as c_int;
         out.warpSize = info.warp_size as c_int;

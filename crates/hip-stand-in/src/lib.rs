@@ -11,6 +11,7 @@
 //! - `hipEventSynchronize` holds the event's lock, and spins unless the event has timing and the
 //!   blocking flag.
 //! - `hipFree` and `hipHostFree` wait for every stream. A full pool gives success and null.
+//! - A memory handle opens only in another process, on the same device. Closing waits for every stream.
 //! - A graph runs out of memory after enough rewrites, and cannot be destroyed in flight.
 //! - An unknown architecture aborts the process.
 //!
@@ -30,4 +31,5 @@ mod memory;
 mod module;
 mod rtc;
 mod runtime;
+mod shared;
 mod stream;

@@ -69,19 +69,13 @@ fn forget(address: u64, place: Place, pooled: bool) -> Result<Block> {
     blocks.remove(&address).ok_or(INVALID_VALUE)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipMalloc(out: &mut u64, bytes: usize) -> hipError_t {
-    call(|backend| allocate(backend, bytes, here(), None).map(|address| *out = address))
+/// Makes memory that belongs to no pool usable on the current device.
+pub fn enrol(address: u64, bytes: usize) {
+    BLOCKS.write().unwrap().insert(address, Block { bytes, place: here(), pool: None });
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn hipFree(address: u64) -> hipError_t {
-    call(|backend| {
-        let block = forget(address, here(), false)?;
-        drain_all()?;
-        // SAFETY: the block was ours, and no stream is using it.
-        Ok(unsafe { backend.free(DevicePtr(address), block.bytes) }?)
-    })
+pub fn withdraw(address: u64) -> Result {
+    forget(address, here(), false).map(drop)
 }
 
 #[unsafe(no_mangle)]

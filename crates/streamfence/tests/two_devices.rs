@@ -1,7 +1,9 @@
 //! Copies and fences between two real devices, which the conformance suite's one back end cannot
 //! give. Run them with `--ignored` on a GPU, or over the HIP stand-in.
 
-use streamfence::{Device, Fence, Result};
+use std::time::Duration;
+
+use streamfence::{Device, ErrorKind, Fence, Result};
 
 fn bounce(near: &Device, far: &Device) -> Result<()> {
     let (here, there) = (near.stream()?, far.stream()?);
@@ -41,4 +43,27 @@ fn data_goes_to_a_peer_and_back() -> Result<()> {
         &streamfence::open(&format!("{backend}:0"))?,
         &streamfence::open(&format!("{backend}:1"))?,
     )
+}
+
+fn refuses_memory_of(importer: &str, exporter: &str) -> Result<()> {
+    let export = streamfence::open(exporter)?.stream()?.alloc_shared::<u8>(1)?.export()?;
+    let import =
+        |spec| streamfence::open(spec)?.import_buffer::<u8>(export.handle(), Duration::MAX);
+    let error = import(importer).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    assert!(error.message().contains("another device"), "{error}");
+    import(exporter).map(drop)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_cpu_cannot_import_a_gpus_memory() -> Result<()> {
+    refuses_memory_of("cpu", "auto")
+}
+
+#[test]
+#[ignore = "needs two GPUs of one vendor"]
+fn a_peer_cannot_import_a_gpus_memory() -> Result<()> {
+    let backend = streamfence::open("auto")?.info().backend.clone();
+    refuses_memory_of(&format!("{backend}:1"), &format!("{backend}:0"))
 }

@@ -67,6 +67,10 @@ calls! {
     DisownStream "disown_stream",
     AdoptEvent "adopt_event",
     DisownEvent "disown_event",
+    AllocateShared "allocate_shared",
+    FreeShared "free_shared",
+    OpenShared "open_shared",
+    CloseShared "close_shared",
 }
 
 /// A kind of object that a back end makes and the server must destroy.
@@ -89,6 +93,10 @@ pub enum Object {
     Chain,
     /// A graph of launches, copies and fills.
     Graph,
+    /// An allocation that other processes can map.
+    Shared,
+    /// A mapping of another process's allocation.
+    Import,
 }
 
 impl Object {
@@ -102,5 +110,7 @@ impl Object {
         Self::Module,
         Self::Chain,
         Self::Graph,
+        Self::Shared,
+        Self::Import,
     ];
 }

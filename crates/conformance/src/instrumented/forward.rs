@@ -292,6 +292,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
         self.inner.peers().filter(|_| !self.is_apart).map(|_| self as _)
     }
 
+    fn shared_memory(&self) -> Option<&dyn streamfence_core::backend::SharedMemory> {
+        self.inner.shared_memory().map(|_| self as _)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.inner.chains().map(|_| self as &dyn Chains)
     }

@@ -42,6 +42,8 @@ pub(super) struct Ledger {
     allocations: BTreeMap<(Object, u64), usize>,
     /// Adopted memory, which may overlap.
     guests: Vec<(u64, usize)>,
+    /// Other processes' memory, once for each time that it was opened.
+    imports: Vec<(u64, usize)>,
     counts: BTreeMap<Object, Count>,
 }
 
@@ -161,6 +163,18 @@ impl Ledger {
         let index = self.guests.iter().position(|guest| *guest == (address, bytes));
         self.guests.swap_remove(index.ok_or_else(|| format!("{address:#x} is not adopted"))?);
         self.counts.entry(Object::Memory).or_default().live -= 1;
+        Ok(())
+    }
+
+    pub(super) fn open_import(&mut self, address: u64, bytes: usize) {
+        self.imports.push((address, bytes));
+        self.count_up(Object::Import);
+    }
+
+    pub(super) fn close_import(&mut self, address: u64, bytes: usize) -> Checked {
+        let index = self.imports.iter().position(|import| *import == (address, bytes));
+        self.imports.swap_remove(index.ok_or_else(|| format!("{address:#x} is not open"))?);
+        self.counts.entry(Object::Import).or_default().live -= 1;
         Ok(())
     }
 

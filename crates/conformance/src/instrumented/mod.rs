@@ -8,6 +8,7 @@ mod interop;
 mod ledger;
 mod peers;
 mod probe;
+mod shared;
 mod strided;
 mod timing;
 

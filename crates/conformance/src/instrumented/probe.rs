@@ -83,7 +83,8 @@ impl Probe {
         self.lock().ledger.count(kind).peak
     }
 
-    /// The bytes in live allocations of [`Object::Memory`] or [`Object::Pinned`]; 0 for other kinds.
+    /// The bytes in live allocations of [`Object::Memory`], [`Object::Pinned`] or [`Object::Shared`];
+    /// 0 for other kinds.
     pub fn live_bytes(&self, kind: Object) -> usize {
         self.lock().ledger.bytes(kind)
     }

@@ -37,6 +37,10 @@ mod memory;
 mod native_calls;
 mod order;
 mod pinned;
+#[cfg(target_os = "linux")]
+mod processes;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod staging;
 mod streams;
 mod strided;
@@ -77,6 +81,10 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         native_calls::SCENARIOS,
         adoption::SCENARIOS,
         crossing::SCENARIOS,
+        #[cfg(target_os = "linux")]
+        sharing::SCENARIOS,
+        #[cfg(target_os = "linux")]
+        processes::SCENARIOS,
         lifetime::SCENARIOS,
         timing::SCENARIOS,
         traces::SCENARIOS,
@@ -101,6 +109,8 @@ pub(crate) fn errand(name: &str) -> Option<Errand> {
         debugging::ERRANDS,
         #[cfg(unix)]
         cache_folder::ERRANDS,
+        #[cfg(target_os = "linux")]
+        crate::support::partner::ERRANDS,
     ];
     errands.into_iter().flatten().find(|(known, _)| *known == name).map(|&(_, errand)| errand)
 }

@@ -3,6 +3,8 @@
 mod checks;
 mod context;
 mod gate;
+#[cfg(target_os = "linux")]
+pub(crate) mod partner;
 mod rig;
 mod steps;
 pub(crate) mod timeline;

@@ -57,6 +57,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         fn timing() -> Option<&dyn Timing>;
         fn interop() -> Option<&dyn super::Interop>;
         fn peers() -> Option<&dyn super::Peers>;
+        fn shared_memory() -> Option<&dyn super::SharedMemory>;
         fn chains() -> Option<&dyn Chains>;
     }
 }

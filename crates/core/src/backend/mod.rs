@@ -11,6 +11,7 @@ mod handles;
 mod interop;
 mod launch;
 mod peers;
+mod shared;
 mod source;
 mod strided;
 pub mod support;
@@ -29,6 +30,7 @@ pub use handles::{
 pub use interop::Interop;
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use peers::Peers;
+pub use shared::{MemoryHandle, SharedMemory};
 pub use source::clean_source;
 pub use strided::{Copy2d, StridedCopies};
 pub use timing::Timing;
@@ -278,6 +280,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// The driver's own streams and events, if other libraries can share them.
     fn interop(&self) -> Option<&dyn Interop> {
+        None
+    }
+
+    /// Memory that other processes can map, if the driver has it.
+    fn shared_memory(&self) -> Option<&dyn SharedMemory> {
         None
     }
 

@@ -21,7 +21,7 @@ pub(crate) use pool::Pool;
 pub(crate) use range_map::RangeMap;
 pub(crate) use staging::{CHUNK, Staged, Staging};
 pub use stats::MemoryStats;
-pub(crate) use storage::SharedStorage;
+pub(crate) use storage::{SharedStorage, WeakStorage};
 pub(crate) use stripes::Stripes;
 pub(crate) use uses::{Point, Points, Timeline, Uses};
 

@@ -4,7 +4,7 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// Held by buffers that have not been dropped.
+    /// Held by buffers that have not been dropped, and by shared ones until they are freed.
     pub in_use: usize,
     /// Held by unfinished work on buffers that have been dropped.
     pub pending: usize,

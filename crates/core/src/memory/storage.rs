@@ -5,12 +5,13 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{Ordering::Acquire, fence};
+use std::sync::{Arc, Weak};
 
 use super::blocks::{BlockId, Taken};
 use super::{Points, Pool, Region, Uses, adopted};
 use crate::backend::{ALIGNMENT, DevicePtr};
+use crate::ipc::Block;
 use crate::native::AdoptedMemory;
 use crate::server::Lane;
 use crate::sync::{Mutex, unique_id};
@@ -29,12 +30,27 @@ pub(crate) struct Storage {
     whole: Region,
     /// Present if the memory is not the pool's, with the buffer's number.
     adopted: Option<Box<(AdoptedMemory, u64)>>,
+    /// Present if other processes may have the memory too.
+    pub(crate) shared: Option<Arc<Block>>,
     pub(crate) device: Device,
 }
 
-/// A counted reference to a [`Storage`]. The `Arc` never leaves this file, so there is no `Weak`.
+/// A counted reference to a [`Storage`]. The `Arc` never leaves this file, and only the record of
+/// a shared block has a `Weak`.
 #[derive(Clone)]
 pub(crate) struct SharedStorage(ManuallyDrop<Arc<Storage>>);
+
+pub(crate) struct WeakStorage(Weak<Storage>);
+
+impl WeakStorage {
+    pub(crate) fn upgrade(&self) -> Option<SharedStorage> {
+        self.0.upgrade().map(|record| SharedStorage(ManuallyDrop::new(record)))
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+}
 
 /// Records with no memory. They hold their device, so they are kept only while a stream does too.
 #[derive(Default)]
@@ -94,6 +110,17 @@ impl SharedStorage {
         Arc::get_mut(&mut record).expect("just made").adopted = Some(Box::new((memory, owner)));
         (Self(ManuallyDrop::new(record)), region)
     }
+
+    pub(crate) fn over_block(
+        device: &Device,
+        memory: AdoptedMemory,
+        block: Arc<Block>,
+    ) -> (Self, WeakStorage, Region) {
+        let (mut storage, region) = Self::adopt(device, memory);
+        Arc::get_mut(&mut storage.0).expect("just made").shared = Some(block);
+        let weak = WeakStorage(Arc::downgrade(&storage.0));
+        (storage, weak, region)
+    }
 }
 
 impl Deref for SharedStorage {
@@ -110,7 +137,7 @@ impl Drop for SharedStorage {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let record = unsafe { ManuallyDrop::take(&mut self.0) };
-        if Arc::strong_count(&record) == 1 {
+        if Arc::strong_count(&record) == 1 && record.shared.is_none() {
             recycle(record);
         }
     }
@@ -143,6 +170,7 @@ impl Storage {
             block: BlockId::default(),
             whole: Region { address: DevicePtr(0), bytes: 0, owner: 0 },
             adopted: None,
+            shared: None,
             device: device.clone(),
         })
     }

@@ -11,6 +11,7 @@ mod event;
 mod graph;
 mod memory;
 mod module;
+mod shared;
 mod stamp;
 mod stream;
 
@@ -21,5 +22,6 @@ pub(crate) use event::Event;
 pub(crate) use graph::NativeGraph;
 pub(crate) use memory::{DeviceMemory, PinnedMemory, PinnedRange};
 pub(crate) use module::NativeModule;
+pub(crate) use shared::Mapping;
 pub(crate) use stamp::{Stamp, Stamps};
 pub(crate) use stream::NativeStream;

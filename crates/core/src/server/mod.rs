@@ -26,6 +26,7 @@ mod replay;
 mod slot;
 mod strided;
 mod turns;
+mod unsharing;
 mod upload;
 mod watch;
 mod workers;
@@ -54,6 +55,7 @@ use crate::backend::ComputeBackend;
 use crate::cache::Cache;
 use crate::fence::Kin;
 use crate::helpers::Crew;
+use crate::ipc::Views;
 use crate::memory::{Pool, Staging};
 use crate::native::{Driver, NativeStream, Stamps};
 use crate::spin::Spin;
@@ -64,6 +66,7 @@ use crate::trace::Journal;
 use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, process, report};
 use modules::Modules;
 use turns::Turns;
+use unsharing::Unshared;
 use watch::Watch;
 use workers::Workers;
 
@@ -79,6 +82,8 @@ pub(crate) struct Server {
     pub(crate) staging: Arc<Staging>,
     /// Whether a trim is waiting for the device to be idle.
     unpin_is_due: AtomicBool,
+    pub(crate) views: Views,
+    unshared: Unshared,
     pub(crate) modules: Modules,
     pub(crate) cache: Cache,
     pub(crate) counters: Counters,
@@ -122,6 +127,7 @@ impl Server {
         info.capabilities.graphs = driver.call(|backend| Ok(backend.graphs().is_some()))?;
         info.capabilities.timing = driver.call(|b| Ok(b.timing().is_some()))?;
         info.capabilities.interop = driver.call(|b| Ok(b.interop().is_some()))?;
+        info.capabilities.shared_memory = driver.call(|b| Ok(b.shared_memory().is_some()))?;
         config.batching &= has_chains && !config.debug;
         process::watch_exit(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
@@ -136,6 +142,8 @@ impl Server {
             pool: Pool::new(Arc::clone(&driver), config.memory_limit.min(size)),
             staging: Staging::new(&driver),
             unpin_is_due: AtomicBool::new(false),
+            views: Views::default(),
+            unshared: Unshared::default(),
             modules: Modules::default(),
             cache: Cache::new(&config.cache),
             counters: Counters::default(),
@@ -262,6 +270,7 @@ impl Server {
         });
         self.modules.unload_when_idle(self);
         self.unpin_if_due();
+        self.unshare_if_due();
     }
 
     /// Changes the registry, and stops the threads if that leaves them nothing to do.

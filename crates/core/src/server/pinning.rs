@@ -43,7 +43,7 @@ impl Server {
         Crew::Background.spawn(move || server.unpin());
     }
 
-    fn is_idle(&self) -> bool {
+    pub(super) fn is_idle(&self) -> bool {
         self.registry.lock().lanes.values().all(|lane| lane.is_empty())
     }
 }

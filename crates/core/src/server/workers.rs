@@ -113,6 +113,7 @@ impl Workers {
                         Parking::Nudged(again) => issuer = again,
                         Parking::Parked => {
                             lane.server.unpin_if_due();
+                            lane.server.unshare_if_due();
                             break lane.server.modules.unload_when_idle(&lane.server);
                         }
                         Parking::Ended(issuer) => break issuer.end(),

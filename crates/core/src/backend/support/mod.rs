@@ -39,6 +39,12 @@ pub fn shareable_stream(stream: StreamHandle) -> Result<RawStream> {
     Ok(RawStream(stream.0))
 }
 
+/// A device's UUID, as the vendors' tools print it.
+pub fn uuid_text(bytes: [std::ffi::c_char; 16]) -> String {
+    let dash = |index| if matches!(index, 4 | 6 | 8 | 10) { "-" } else { "" };
+    (0..).zip(bytes).map(|(index, byte)| format!("{}{:02x}", dash(index), byte as u8)).collect()
+}
+
 /// Calls `build` with the nodes of a graph that runs `launches` one after another.
 pub fn with_chain_nodes<R>(
     launches: &[Launch<'_>],

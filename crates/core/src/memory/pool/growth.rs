@@ -126,6 +126,46 @@ impl<T: Timeline, S: Source> Pool<T, S> {
         Ok((taken, state))
     }
 
+    /// Makes an allocation that is no part of the pool, but counts as one buffer in one segment.
+    pub(crate) fn allocate_apart<M>(
+        &self,
+        len: usize,
+        obtain: impl Fn() -> Result<M>,
+    ) -> Result<M> {
+        let mut segments = self.segments.lock();
+        let is_short = |error: &Error| error.kind() == ErrorKind::OutOfMemory;
+        let attempt = || {
+            let room = self.limit - self.lock().stats.reserved;
+            if len > room { Err(None) } else { obtain().map_err(Some) }
+        };
+        let mut outcome = attempt();
+        if outcome.as_ref().is_err_and(|cause| cause.as_ref().is_none_or(is_short)) {
+            self.shed(&mut segments, 0);
+            outcome = attempt();
+        }
+        let memory = outcome.map_err(|cause| match cause {
+            Some(refusal) if !is_short(&refusal) => refusal,
+            cause => self.out_of_memory(len, cause),
+        })?;
+        let mut state = self.lock();
+        state.stats.reserved += len;
+        state.stats.segments += 1;
+        state.count(len);
+        Ok(memory)
+    }
+
+    /// Takes such an allocation out of the figures, once it is freed.
+    pub(crate) fn release_apart(&self, len: usize) {
+        let mut state = self.lock();
+        state.stats.reserved -= len;
+        state.stats.segments -= 1;
+        state.stats.in_use -= len;
+        state.stats.buffers -= 1;
+        let awaited = state.released.take();
+        drop(state);
+        awaited.inspect(|released| released.resolve(Ok(())));
+    }
+
     /// Small requests share a segment, but one small buffer should not pin much of a tight limit.
     fn segment_size(&self, len: usize) -> usize {
         let shared = if len <= SMALL { SMALL_SEGMENT } else { SEGMENT };

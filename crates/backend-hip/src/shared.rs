@@ -1,0 +1,63 @@
+//! Memory for other processes: a whole `hipMalloc` block each, since a handle opens all of one.
+
+use std::ffi::c_char;
+
+use cubecl_hip_sys::{hipIpcMemHandle_t, hipIpcMemLazyEnablePeerAccess};
+use streamfence_core::Result;
+use streamfence_core::backend::support::{too_large, uuid_text, written};
+use streamfence_core::backend::{DevicePtr, MemoryHandle, SharedMemory};
+
+use crate::device::Context;
+use crate::memory;
+use crate::status::OUT_OF_MEMORY;
+
+// SAFETY: each method is the runtime's call of the same meaning, and a process has one set of
+// addresses for a device.
+unsafe impl SharedMemory for Context {
+    /// Some cards have no UUID, and the partitions of others have one PCI address.
+    fn device_id(&self) -> Result<String> {
+        // SAFETY: the runtime writes a structure whose layout its name fixes.
+        let of = self.with(|api| unsafe {
+            written(|properties| api.hipGetDevicePropertiesR0600(properties, self.device))
+        })?;
+        let (domain, bus, slot) = (of.pciDomainID, of.pciBusID, of.pciDeviceID);
+        Ok(format!("PCI {domain:04x}:{bus:02x}:{slot:02x}, UUID {}", uuid_text(of.uuid.bytes)))
+    }
+
+    /// The runtime packs smaller allocations into blocks of this size.
+    fn granularity(&self) -> usize {
+        2 << 20
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Result<(DevicePtr, MemoryHandle)> {
+        if bytes > self.info.total_memory {
+            return Err(too_large(bytes, self.info.total_memory).with_native_code(OUT_OF_MEMORY));
+        }
+        // SAFETY: the runtime writes a handle, and nothing has seen what is freed here.
+        self.with(|api| unsafe {
+            let memory = memory::allocate_plain(api, bytes)?;
+            let handle = written(|handle| api.hipIpcGetMemHandle(handle, memory.as_ptr()))
+                .inspect_err(|_| _ = api.hipFree(memory.as_ptr()))?;
+            Ok((memory, MemoryHandle(handle.reserved.map(|byte| byte as u8))))
+        })
+    }
+
+    unsafe fn free_shared(&self, memory: DevicePtr, _: usize) -> Result<()> {
+        // SAFETY: this is the allocation's last use, in any process.
+        self.with(|api| unsafe { api.hipFree(memory.as_ptr()) })
+    }
+
+    unsafe fn open_shared(&self, handle: &MemoryHandle, _: usize) -> Result<DevicePtr> {
+        let handle = hipIpcMemHandle_t { reserved: handle.0.map(|byte| byte as c_char) };
+        // SAFETY: the handle is another process's, and the runtime writes an address.
+        let memory = self.with(|api| unsafe {
+            written(|memory| api.hipIpcOpenMemHandle(memory, handle, hipIpcMemLazyEnablePeerAccess))
+        })?;
+        Ok(DevicePtr::from_ptr(memory))
+    }
+
+    unsafe fn close_shared(&self, memory: DevicePtr, _: usize) -> Result<()> {
+        // SAFETY: this is the last use through one opening.
+        self.with(|api| unsafe { api.hipIpcCloseMemHandle(memory.as_ptr()) })
+    }
+}

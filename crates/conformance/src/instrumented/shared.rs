@@ -1,0 +1,60 @@
+//! Memory that processes share, forwarded where the wrapped back end can.
+
+use streamfence_core::backend::{ComputeBackend, DevicePtr, MemoryHandle, SharedMemory};
+use streamfence_core::{Error, ErrorKind, Result};
+
+use super::ledger::Ledger;
+use super::{Call, Instrumented, Object};
+
+impl<B: ComputeBackend> Instrumented<B> {
+    fn inner_shared(&self) -> Result<&dyn SharedMemory> {
+        let missing =
+            || Error::new(ErrorKind::Unsupported, "the wrapped back end shares no memory");
+        self.inner.shared_memory().ok_or_else(missing)
+    }
+}
+
+// SAFETY: each method does what the wrapped back end does, or fails before it.
+unsafe impl<B: ComputeBackend> SharedMemory for Instrumented<B> {
+    fn device_id(&self) -> Result<String> {
+        self.inner_shared()?.device_id()
+    }
+
+    fn granularity(&self) -> usize {
+        self.inner_shared().map_or(1, SharedMemory::granularity)
+    }
+
+    fn allocate_shared(&self, bytes: usize) -> Result<(DevicePtr, MemoryHandle)> {
+        let is_whole = bytes > 0 && bytes.is_multiple_of(self.granularity());
+        let check =
+            is_whole.then_some(()).ok_or_else(|| format!("{bytes} bytes are no whole pages"));
+        self.enter(Call::AllocateShared, |_| check)?;
+        let (memory, handle) = self.inner_shared()?.allocate_shared(bytes)?;
+        self.ledger(|ledger| ledger.add_allocation(Object::Shared, memory.0, bytes));
+        Ok((memory, handle))
+    }
+
+    unsafe fn free_shared(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        let remove = |l: &mut Ledger| l.remove_allocation(Object::Shared, memory.0, bytes);
+        // SAFETY: it was a whole live allocation, and our caller promises that it is idle.
+        self.destroy(Call::FreeShared, remove, |()| unsafe {
+            self.inner_shared()?.free_shared(memory, bytes)
+        })
+    }
+
+    unsafe fn open_shared(&self, handle: &MemoryHandle, bytes: usize) -> Result<DevicePtr> {
+        self.enter(Call::OpenShared, |_| Ok(()))?;
+        // SAFETY: passed on from our caller.
+        let memory = unsafe { self.inner_shared()?.open_shared(handle, bytes) }?;
+        self.ledger(|ledger| ledger.open_import(memory.0, bytes));
+        Ok(memory)
+    }
+
+    unsafe fn close_shared(&self, memory: DevicePtr, bytes: usize) -> Result<()> {
+        let remove = |ledger: &mut Ledger| ledger.close_import(memory.0, bytes);
+        // SAFETY: it was open, and our caller promises that it is idle.
+        self.destroy(Call::CloseShared, remove, |()| unsafe {
+            self.inner_shared()?.close_shared(memory, bytes)
+        })
+    }
+}

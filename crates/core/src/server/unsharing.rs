@@ -1,0 +1,53 @@
+//! Freeing and closing shared memory when the device is idle, since that stalls it.
+
+use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::Server;
+use crate::helpers::Crew;
+use crate::native::Mapping;
+use crate::sync::lock;
+
+/// Mappings that nobody holds, and that the device is done with.
+#[derive(Default)]
+pub(super) struct Unshared {
+    mappings: Mutex<Vec<Mapping>>,
+    /// A lane that parks after it was found busy sees this, since both took its lock.
+    is_due: AtomicBool,
+}
+
+impl Server {
+    pub(crate) fn unshare(self: &Arc<Self>, mapping: Mapping) {
+        lock(&self.unshared.mappings).push(mapping);
+        self.unshared.is_due.store(true, Relaxed);
+        self.unshare_if_due();
+    }
+
+    /// Call this whenever the device may have become idle.
+    pub(super) fn unshare_if_due(self: &Arc<Self>) {
+        let is_due = &self.unshared.is_due;
+        if is_due.load(Relaxed) && self.is_idle() && is_due.swap(false, AcqRel) {
+            let server = Arc::clone(self);
+            Crew::Background.spawn(move || server.unshare_now());
+        }
+    }
+
+    fn unshare_now(self: &Arc<Self>) {
+        // Work may have come while the helper started.
+        if !self.is_idle() {
+            self.unshared.is_due.store(true, Relaxed);
+            return self.unshare_if_due();
+        }
+        let mappings = mem::take(&mut *lock(&self.unshared.mappings));
+        for mapping in mappings {
+            let counted = mapping.is_ours().then_some(mapping.bytes);
+            drop(mapping);
+            if let Some(bytes) = counted {
+                self.pool.release_apart(bytes);
+                self.trace_memory(&self.pool.stats());
+            }
+        }
+    }
+}
