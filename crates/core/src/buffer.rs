@@ -45,7 +45,30 @@ pub(crate) fn size_of_elements<T>(len: usize) -> Result<usize> {
     })
 }
 
+/// What the address of a buffer's first element must be a multiple of.
+pub(crate) fn alignment_of_elements<T>() -> u64 {
+    // A fill writes the widest words, of up to four bytes, that an element divides into.
+    align_of::<T>().max(1 << size_of::<T>().max(1).trailing_zeros().min(2)) as u64
+}
+
 impl<T: Pod> Buffer<T> {
+    /// The same memory as elements of another type, like a clone in every other way. The bytes
+    /// must divide into such elements, and be aligned for them.
+    pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
+        let (Region { address, bytes, .. }, size) = (self.region, size_of::<U>());
+        let alignment = alignment_of_elements::<U>();
+        if !bytes.is_multiple_of(size) || (bytes > 0 && !address.0.is_multiple_of(alignment)) {
+            return Err(Error::invalid(format!(
+                "cannot cast {bytes} bytes at {:#x} to `{}`, which has {size} bytes and must be \
+                 aligned to {alignment}",
+                address.0,
+                std::any::type_name::<U>()
+            )));
+        }
+        let (storage, len) = (self.storage.clone(), bytes / size.max(1));
+        Ok(Buffer { storage, region: self.region, len, element: PhantomData })
+    }
+
     #[inline]
     pub(crate) fn allocate(device: &Device, lane: &Lane, len: usize) -> Result<Self> {
         device.server().health()?;

@@ -62,6 +62,13 @@ impl<T: Send + 'static> Pending<T> {
         Pending { fence, value: Value::Joined(Box::new(join)) }
     }
 
+    /// Converts the value, on the thread that collects it.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U + Send + 'static) -> Pending<U> {
+        let convert = Value::Own(Arc::new(Mutex::new(Some(convert))));
+        let join = move || Ok(convert.take()?(self.value.take()?));
+        Pending { fence: self.fence, value: Value::Joined(Box::new(join)) }
+    }
+
     /// All the values, in the order given, behind one wait. See [`zip`](Self::zip).
     pub fn all(each: impl IntoIterator<Item = Self>) -> Pending<Vec<T>> {
         let (fences, values): (Vec<_>, Vec<_>) =

@@ -17,6 +17,10 @@ scenarios![
     a_foreign_stream_waits_for_our_fence,
     a_failed_fence_gives_a_foreign_stream_its_error,
     handles_wait_for_the_issue_and_not_for_the_work,
+    a_fence_on_a_shared_stream_does_not_wait_for_later_foreign_work,
+    declared_foreign_work_orders_its_buffers_and_fences,
+    giving_memory_back_leaves_the_marks_of_other_buffers_on_it,
+    a_cast_shares_the_memory_and_the_order_of_its_buffer,
 ];
 
 fn pair(cx: &Context) -> Outcome<(Rig, Rig)> {
@@ -215,4 +219,106 @@ fn handles_wait_for_the_issue_and_not_for_the_work(cx: &Context) -> Outcome {
     assert_pending(&stream.fence());
     on_device.open();
     Ok(stream.synchronize()?)
+}
+
+/// Their stream on our stream's handle.
+fn guest_on(theirs: &Rig, stream: &Stream) -> Result<Stream> {
+    let (raw, (callback, _)) = (stream.handle()?, release(stream.clone()));
+    // SAFETY: the callback keeps the stream.
+    unsafe { theirs.device.adopt_stream(raw, StreamOptions::default(), callback) }
+}
+
+fn a_fence_on_a_shared_stream_does_not_wait_for_later_foreign_work(cx: &Context) -> Outcome {
+    let (ours, theirs) = pair(cx)?;
+    let [owner] = ours.streams();
+    let guest = guest_on(&theirs, &owner)?;
+    for (rig, stream, other, others) in
+        [(&ours, &owner, &theirs, &guest), (&theirs, &guest, &ours, &owner)]
+    {
+        // With many fences in flight, the last gets an event that cannot be slept on. Once it is
+        // alone, the server would like to record a better one.
+        let (mut data, _) = settled(stream)?;
+        let burst = rig.gate(stream, Hold::Device)?;
+        let fences: Result<Vec<_>> =
+            (0..10).map(|key| rig.step(stream, &mut data, key).map(|()| stream.fence())).collect();
+        let early = rig.queue_gate(stream)?;
+        let fence = stream.fence();
+        stream.handle()?;
+        let late = other.queue_gate(others)?;
+        others.handle()?;
+        burst.open();
+        Fence::all(fences?).wait_sync()?;
+        assert_pending(&fence);
+        early.open();
+        fence.wait_sync()?;
+        late.open();
+        others.synchronize()?;
+    }
+    Ok(())
+}
+
+fn declared_foreign_work_orders_its_buffers_and_fences(cx: &Context) -> Outcome {
+    let (ours, theirs) = pair(cx)?;
+    let [stream, other] = ours.streams();
+    let guest = guest_on(&theirs, &stream)?;
+    let (mut data, start) = settled(&stream)?;
+    let (mut exposed, _) = view(&theirs, &data)?;
+
+    let gate = ours.gate(&other, Hold::Device)?;
+    ours.step(&other, &mut data, 1)?;
+    stream.declare((&mut data,))?;
+    stream.handle()?;
+    theirs.step(&guest, &mut exposed, 2)?;
+    assert_pending(&guest.fence());
+    gate.open();
+
+    let gate = theirs.gate(&guest, Hold::Device)?;
+    theirs.step(&guest, &mut exposed, 3)?;
+    guest.handle()?;
+    stream.declare((&mut data,))?;
+    ours.step(&other, &mut data, 4)?;
+    assert_pending(&Fence::any([stream.fence(), other.fence()]));
+    gate.open();
+    assert_holds(&other, &data, &stepped(&start, 1..=4));
+
+    fail_stream(&stream, "no matter")?;
+    assert_caused_by(stream.synchronize(), "no matter");
+    let gate = theirs.gate(&guest, Hold::Device)?;
+    stream.declare((&data,))?;
+    assert_pending(&stream.fence());
+    gate.open();
+    Ok(())
+}
+
+fn giving_memory_back_leaves_the_marks_of_other_buffers_on_it(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream, reader] = rig.streams();
+    let (mut data, _) = settled(&stream)?;
+    let (alias, released) = view(&rig, &data)?;
+    fail_stream(&stream, "never written")?;
+    rig.step(&stream, &mut data, 1)?;
+    assert_caused_by(stream.synchronize(), "never written");
+    drop(alias);
+    receive(&released);
+    assert_caused_by(read(&reader, &data), "never written");
+    Ok(())
+}
+
+fn a_cast_shares_the_memory_and_the_order_of_its_buffer(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [writer, reader] = rig.streams();
+    let (mut data, start) = settled(&writer)?;
+    let bytes = data.cast::<u8>()?;
+    let gate = rig.gate(&writer, Hold::Host)?;
+    rig.step(&writer, &mut data, 1)?;
+    let tail = reader.download(&bytes.slice(8..)?.cast::<u32>()?)?.map(|words| words[0]);
+    assert_pending(&tail.fence());
+    gate.open();
+    assert_eq!(tail.wait_sync()?, stepped(&start, [1])[2]);
+    for ragged in [0..6, 2..10] {
+        let refused = bytes.slice(ragged)?.cast::<[u8; 4]>();
+        assert_mentions(&assert_fails(refused, ErrorKind::InvalidArgument), &["aligned to 4"]);
+    }
+    assert_fails(bytes.cast::<()>(), ErrorKind::InvalidArgument);
+    Ok(())
 }

@@ -44,6 +44,7 @@ mod sharing;
 mod staging;
 mod streams;
 mod strided;
+mod thread_streams;
 mod timing;
 mod traces;
 mod transfers;
@@ -85,6 +86,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         sharing::SCENARIOS,
         #[cfg(target_os = "linux")]
         processes::SCENARIOS,
+        thread_streams::SCENARIOS,
         lifetime::SCENARIOS,
         timing::SCENARIOS,
         traces::SCENARIOS,

@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use bytemuck::Pod;
 
 use crate::backend::{DevicePtr, EventHandle, EventKind, StreamHandle};
-use crate::buffer::size_of_elements;
+use crate::buffer::{alignment_of_elements, size_of_elements};
 use crate::native::{AdoptedMemory, Event, NativeStream, Release};
 use crate::process::{Visit, outlive_exit};
 use crate::{Buffer, Device, Error, Fence, Result, Stream, StreamOptions};
@@ -31,10 +31,9 @@ impl Device {
         let release = Release::new(release);
         self.health()?;
         let bytes = size_of_elements::<T>(len)?;
-        // A fill writes the widest words, of up to four bytes, that an element divides into.
-        let alignment = align_of::<T>().max(1 << size_of::<T>().max(1).trailing_zeros().min(2));
+        let alignment = alignment_of_elements::<T>();
         let is_range = address.0 != 0 && address.0.checked_add(bytes as u64).is_some();
-        if bytes > 0 && !(is_range && address.0.is_multiple_of(alignment as u64)) {
+        if bytes > 0 && !(is_range && address.0.is_multiple_of(alignment)) {
             return Err(Error::invalid(format!(
                 "cannot adopt {bytes} bytes at {:#x}: they must be memory, and aligned to {alignment}",
                 address.0
@@ -69,7 +68,9 @@ impl Device {
         self.health()?;
         // SAFETY: passed on to the caller.
         let stream = unsafe { NativeStream::adopt(&server.driver, stream, release) }?;
-        server.add_lane(options, stream).map(|lane| Stream::new(self, lane, None))
+        let lane = server.add_lane(options, stream)?;
+        lane.share();
+        Ok(Stream::new(self, lane, None))
     }
 
     /// A fence for an event that someone else has recorded. This device's streams wait for it
@@ -93,14 +94,15 @@ impl Device {
     }
 
     /// A fence behind the work that someone else's stream holds now. It is otherwise like the one
-    /// from [`adopt_event`](Self::adopt_event).
+    /// from [`adopt_event`](Self::adopt_event). It works after a shutdown too, so that a buffer can
+    /// always be kept until that work is done.
     ///
     /// # Safety
     ///
     /// It must be a live stream of this device's primary context, and not be capturing.
     pub unsafe fn fence_behind(&self, stream: StreamHandle) -> Result<Fence> {
-        self.health()?;
         let driver = &self.server().driver;
+        driver.lost.is_complete()?;
         // SAFETY: passed on to the caller, and the stream is used only within this call.
         let stream = unsafe { NativeStream::adopt(driver, stream, Release::default()) }?;
         let event = Event::new(driver, EventKind::Polled)?;

@@ -87,12 +87,31 @@ impl Stream {
         let mut args = Args::new();
         args.extend(buffers);
         self.operation(&"native", |site| {
-            if args.packed.values().any(|value| value.is_some()) {
-                let message = "only buffers can be declared; move other values into the closure";
-                return Err(Error::invalid(message));
-            }
+            only_buffers(&args)?;
             let call = move |native: &mut NativeCall<'_>| call(native).map_err(Error::task);
             self.submit_native(&mut args.buffers, call, site)
+        })
+    }
+
+    /// Queues a use of `buffers` that does nothing itself, to order work that other code does on
+    /// them. It waits for their earlier uses on any stream, and their later uses wait for it.
+    ///
+    /// | Call it | so that |
+    /// |---|---|
+    /// | before the other code's work | a [fence](Self::fence) now says when the buffers are ready |
+    /// | after that work is on this stream, or this stream waits for it | later uses, fences and the memory's reuse follow it |
+    ///
+    /// Like a kernel, it fails the stream if it reads spoiled bytes. It cannot be recorded.
+    #[track_caller]
+    pub fn declare(&self, buffers: impl KernelArgs) -> Result<()> {
+        let mut args = Args::new();
+        args.extend(buffers);
+        self.operation(&"declare", |site| {
+            only_buffers(&args)?;
+            self.check_buffers(&args.buffers)?;
+            let work = NativeWork::new(None, args.buffers.iter().copied());
+            self.admit()?.submit(Op::Native(work), site.clone(), &mut args.buffers);
+            Ok(())
         })
     }
 
@@ -108,10 +127,18 @@ impl Stream {
         if let Some(branch) = self.branch() {
             return branch.native(closure, accesses, site);
         }
-        let work = NativeWork::new(closure, accesses.iter().copied());
+        let work = NativeWork::new(Some(closure), accesses.iter().copied());
         self.admit()?.submit(Op::Native(work), site.clone(), accesses);
         Ok(())
     }
+}
+
+fn only_buffers(args: &Args<'_>) -> Result<()> {
+    if args.packed.values().any(|value| value.is_some()) {
+        let message = "only buffers can be declared; a native call's closure can own other values";
+        return Err(Error::invalid(message));
+    }
+    Ok(())
 }
 
 impl fmt::Debug for NativeCall<'_> {

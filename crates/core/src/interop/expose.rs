@@ -27,7 +27,8 @@ impl<T> Buffer<T> {
     /// The address of the first element. It stays valid while any clone or slice lives, and keeping
     /// one is the way to hold the memory for other code.
     ///
-    /// Nothing orders a use through the address. Prefer [`Stream::native`], which does.
+    /// Nothing orders a use through the address. Prefer [`Stream::native`], which does, or see
+    /// [`Stream::declare`].
     pub fn address(&self) -> DevicePtr {
         self.access(Mode::Read).region.address
     }
@@ -38,11 +39,18 @@ impl Stream {
     /// thread, though not until the work is done, and gives the stream's failure if it has one.
     ///
     /// The handle is valid until the last clone of this stream is dropped or the device shuts down.
-    /// Work that is queued on it directly takes no part in our fences; [`native`](Self::native) does.
+    /// Work that is queued on it directly takes no part in our fences until it is
+    /// [declared](Self::declare).
     pub fn handle(&self) -> Result<StreamHandle> {
         self.device().health()?;
-        self.fence().await_issue(self.device())?;
-        self.lane().handle.ok_or_else(no_interop)
+        if !self.device().info().capabilities.interop {
+            return Err(no_interop());
+        }
+        let lane = self.lane();
+        // The first time, only a new fence shows that the issuer knows that the stream is shared.
+        let fence = if lane.share() { self.fence() } else { lane.fence_at(lane.submitted()) };
+        fence.await_issue(self.device())?;
+        lane.handle.ok_or_else(no_interop)
     }
 }
 

@@ -350,6 +350,7 @@ impl Flight {
         if event.kind == EventKind::Polled
             && self.legs.len() == 1
             && self.loan.is_none()
+            && !self.lane.is_shared()
             && let Some(alarm) = self.alarm()
         {
             // Nothing has been issued since, so a second event marks the same place.

@@ -41,6 +41,8 @@ pub(crate) struct Lane {
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
     wants_room: AtomicBool,
     aborted: AtomicBool,
+    /// Whether others may queue work on the native stream at any time.
+    shared: AtomicBool,
     /// Whether the last command issued left the stream failed. `completed` publishes it.
     failed: AtomicBool,
     pub(super) inbox: CachePadded<Mutex<Inbox>>,
@@ -142,12 +144,22 @@ impl Lane {
             staged: Budget::new(server.config.queue_bytes),
             wants_room: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
+            shared: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             inbox: Mutex::new(inbox).into(),
             has_mail: AtomicBool::new(false).into(),
             issued: AtomicU64::new(0).into(),
             completed: AtomicU64::new(0).into(),
         })
+    }
+
+    /// Notes that others use the native stream, and returns whether that was known.
+    pub(crate) fn share(&self) -> bool {
+        self.shared.swap(true, Relaxed)
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared.load(Relaxed)
     }
 
     /// Has the issuer look at its work again.

@@ -30,16 +30,18 @@ use crate::{Error, ErrorKind, Fence, Result};
 pub(crate) struct NativeWork {
     /// None once a helper has it.
     closure: Option<Arc<Closure>>,
+    /// Whether it has no closure, and stands for work that others have queued already.
+    is_declaration: bool,
     pub(super) accesses: Box<[(Region, Mode)]>,
 }
 
 impl NativeWork {
     pub(crate) fn new<'a>(
-        closure: Arc<Closure>,
+        closure: Option<Arc<Closure>>,
         buffers: impl Iterator<Item = Access<'a>>,
     ) -> Self {
         let accesses = buffers.map(|access| (access.region, access.mode)).collect();
-        Self { closure: Some(closure), accesses }
+        Self { is_declaration: closure.is_none(), closure, accesses }
     }
 }
 
@@ -138,6 +140,11 @@ impl Caller {
 
 impl Performer<'_> {
     pub(super) fn native(&mut self, work: &mut NativeWork, site: &Site) -> Result<Outcome> {
+        if work.is_declaration {
+            // That work runs even if the stream has failed, so it gets its event regardless.
+            self.flight.count_foreign_work();
+            return Ok(Outcome::Done);
+        }
         self.call_natively(|| work.closure.take(), &work.accesses, site)
     }
 

@@ -76,7 +76,8 @@ impl Stream {
     }
 
     fn companion_on(&self, device: &Device) -> Result<(Arc<Lane>, bool)> {
-        let companions = &self.handle.companions;
+        let claimed = self.handle.claim.as_ref().map(|claim| &claim.companions);
+        let companions = claimed.unwrap_or(&self.handle.companions);
         if let Some(known) = companions.find(device) {
             return Ok(known);
         }

@@ -3,6 +3,7 @@
 mod alloc;
 mod crossing;
 mod download;
+mod per_thread;
 mod room;
 mod strided;
 mod timing;
@@ -49,12 +50,14 @@ struct Handle {
     /// In a recording. The lane then refuses whatever the branch does not take.
     branch: Option<Branch>,
     companions: crossing::Companions,
+    /// For a thread's own stream. The claim then ends the lane and has the companions.
+    claim: Option<Arc<per_thread::Claim>>,
     device: Device,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.lane.server.driver.origin.is_here() {
+        if self.claim.is_none() && self.lane.server.driver.origin.is_here() {
             self.lane.close(&no_handles());
             self.companions.close();
             self.lane.server.pool.remove_stream();
@@ -72,6 +75,7 @@ impl Stream {
             handle: Arc::new(Handle {
                 lane,
                 branch,
+                claim: None,
                 companions: Default::default(),
                 device: device.clone(),
             }),

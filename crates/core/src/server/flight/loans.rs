@@ -31,6 +31,11 @@ impl Flight {
     /// Counts whatever the borrower has queued, which it may have done even if it failed.
     pub(in crate::server) fn end_loan(&mut self) {
         self.loan = None;
+        self.count_foreign_work();
+    }
+
+    /// Makes the next event cover what others have queued on the stream.
+    pub(in crate::server) fn count_foreign_work(&mut self) {
         self.add_load(NATIVE_LOAD);
     }
 
