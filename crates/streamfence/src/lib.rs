@@ -31,8 +31,16 @@
 //!
 //! The features `cpu`, `cuda` and `hip`, all on by default, select the back ends. None links a GPU
 //! library or needs a toolkit to build.
+//!
+//! To mix with other code, see [`Stream::native`], [`Device::adopt_buffer`] and [`dlpack`]. The
+//! features `cudarc-0_19` and `cubecl-0_11` each add a module for that crate's types.
 
+#[cfg(feature = "cubecl-0_11")]
+pub mod cubecl_0_11;
+#[cfg(feature = "cudarc-0_19")]
+pub mod cudarc_0_19;
 mod discovery;
+pub mod dlpack;
 #[cfg(doctest)]
 mod misuse;
 
@@ -45,3 +53,7 @@ pub use streamfence_backend_cuda as cuda;
 #[cfg(feature = "hip")]
 pub use streamfence_backend_hip as hip;
 pub use streamfence_core::*;
+
+fn invalid(message: impl Into<std::borrow::Cow<'static, str>>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, message)
+}
