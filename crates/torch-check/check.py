@@ -94,7 +94,8 @@ class Ours:
 
     @classmethod
     def from_dlpack(cls, tensor, versioned=True, waits=True):
-        stream = None if OUR_STREAM == NO_STREAM else OUR_STREAM if waits else -1
+        is_on_host = tensor.__dlpack_device__()[0] == 1
+        stream = None if is_on_host else OUR_STREAM if waits else -1
         capsule = tensor.__dlpack__(stream=stream, max_version=(1, 0) if versioned else None)
         managed = capsule_get(capsule, FRESH[versioned])
         capsule_rename(capsule, USED[versioned])
@@ -259,7 +260,7 @@ class Check(unittest.TestCase):
     @unittest.skipUnless(ON_GPU, "there is no other device")
     def test_a_tensor_of_another_device_is_refused(self):
         with self.assertRaisesRegex(BufferError, "move the tensor"):
-            Ours.from_dlpack(torch.zeros(3), waits=False)
+            Ours.from_dlpack(torch.zeros(3))
 
 
 if __name__ == "__main__":
