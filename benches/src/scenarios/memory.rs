@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::reserve;
-use crate::contenders::{DRIVER, Host, Transfers};
-use crate::goal::Goal;
+use crate::contenders::{DRIVER, Host, OURS, Transfers};
+use crate::goal::{Goal, Other};
 use crate::report::Unit;
 use crate::scenario::{Pace, Round, Scenario, seconds};
 
@@ -24,10 +24,17 @@ pub fn all(quick: bool) -> Vec<Scenario> {
         (upload(name("upload from a slice"), Host::Pageable, bytes), 3.0),
         (download(name("read into a slice"), Host::Pageable, bytes), 2.0),
     ];
+    let upload_rate = Other::in_row(name("upload from a slice"), OURS);
+    let across = [("copy from the CPU device", true), ("copy to the CPU device", false)].map(
+        |(what, inward)| {
+            across(name(what), inward, bytes).goals([Goal::speed(0.9, upload_rate.clone())])
+        },
+    );
     // The quick trace is too short for the pool to settle.
     let reserve_goal = (!quick).then_some(Goal::AtMost(1.25));
     (against_driver.into_iter())
         .map(|(scenario, least)| scenario.goals([Goal::speed(least, DRIVER)]))
+        .chain(across)
         .chain([reserved().pace(Pace::Once).goals(reserve_goal)])
         .collect()
 }
@@ -66,9 +73,13 @@ fn stamp(host: &mut [u8], first: u64) {
 fn fetch(copies: &mut dyn Transfers, first: u64) -> Result<f64> {
     stamp(copies.host(), 0);
     let time = seconds(|| copies.download())?;
-    let mut pages = copies.host().chunks(PAGE).zip(first..);
+    check_stamps(copies.host(), first).map(|()| time)
+}
+
+fn check_stamps(host: &[u8], first: u64) -> Result<()> {
+    let mut pages = host.chunks(PAGE).zip(first..);
     ensure!(pages.all(|(page, stamp)| page[..8] == stamp.to_ne_bytes()), "wrong bytes came back");
-    Ok(time)
+    Ok(())
 }
 
 /// Stamps that no buffer has had, since device memory is reused.
@@ -95,6 +106,26 @@ fn download(name: String, host: Host, bytes: usize) -> Scenario {
         stamp(copies.host(), first);
         copies.upload()?;
         Ok(move |_| Ok(vec![bytes as f64 / fetch(&mut *copies, first)?]))
+    });
+    scenario.pace(Pace::Growing(1, 1))
+}
+
+fn across(name: String, inward: bool, bytes: usize) -> Scenario {
+    let scenario = Scenario::new(name, Unit::BytesPerSecond, move |seat| {
+        let (stream, cpu) = (seat.device()?.stream()?, streamfence::open("cpu")?.stream()?);
+        let (source, sink) = if inward { (cpu, stream.clone()) } else { (stream.clone(), cpu) };
+        let (mut from, mut to) = (source.alloc::<u8>(bytes)?, sink.alloc(bytes)?);
+        let mut host = vec![0; bytes];
+        Ok(move |_| {
+            let first = new_stamps();
+            stamp(&mut host, first);
+            source.write(&mut from, &host).and_then(|()| source.synchronize())?;
+            let time =
+                seconds(|| Ok(stream.copy(&mut to, &from).and_then(|()| stream.synchronize())?))?;
+            stamp(&mut host, 0);
+            sink.read_into(&to, &mut host)?;
+            check_stamps(&host, first).map(|()| vec![bytes as f64 / time])
+        })
     });
     scenario.pace(Pace::Growing(1, 1))
 }
