@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::{fmt, process, thread};
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, KernelInfo, Launch, Pattern,
-    RawEvent, RawModule, RawStream, StridedCopies, Timing,
+    Chains, Collectives, ComputeBackend, DevicePtr, EventKind, Fingerprint, KernelInfo, Launch,
+    Pattern, RawEvent, RawModule, RawStream, StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Error, ErrorKind, Result, StreamOptions};
 
@@ -267,6 +267,10 @@ unsafe impl ComputeBackend for CpuBackend {
     #[cfg(target_os = "linux")]
     fn shared_memory(&self) -> Option<&dyn streamfence_core::backend::SharedMemory> {
         Some(&*self.device)
+    }
+
+    fn collectives(&self) -> Option<&dyn Collectives> {
+        Some(self)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

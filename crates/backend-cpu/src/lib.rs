@@ -6,8 +6,8 @@
 //!
 //! # Design
 //!
-//! - **Nothing is global.** Each [`CpuBackend`] owns its threads and its memory, so one made in a
-//!   forked child works.
+//! - **Devices share nothing** but the list in which ranks find each other. Each [`CpuBackend`] owns
+//!   its threads and its memory, so one made in a forked child works.
 //! - **A stream is a queue and a count of finished operations.** An event is a stream and a count.
 //!   A stream holds a thread only while it has something to run.
 //! - **Threads start on demand.** When the running streams hold on to theirs, as kernels that spin
@@ -22,6 +22,7 @@
 
 mod backend;
 mod chain;
+mod collectives;
 mod compile;
 mod device;
 mod event;

@@ -9,7 +9,9 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use streamfence_core::Result;
+use streamfence_core::backend::Collective;
 
+use crate::collectives::Rank;
 use crate::device::Device;
 use crate::event::Point;
 use crate::health::Health;
@@ -23,6 +25,7 @@ const LINGER: Duration = Duration::from_micros(20);
 pub(crate) enum Operation {
     Run(Work),
     Chain(Arc<[Work]>),
+    Exchange(Arc<Rank>, Box<[Collective]>),
     Wait(Point),
     Stamp(Stamp),
 }
@@ -105,6 +108,7 @@ impl Stream {
                 let outcome = match operation {
                     Operation::Run(work) => work.run(device),
                     Operation::Chain(nodes) => nodes.iter().try_for_each(|work| work.run(device)),
+                    Operation::Exchange(rank, group) => rank.run(&group, &device.health),
                     Operation::Stamp(stamp) => {
                         stamp.take();
                         Ok(())

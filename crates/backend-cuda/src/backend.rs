@@ -4,8 +4,9 @@ use std::ptr::NonNull;
 
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
-    Pattern, Peers, RawEvent, RawModule, RawStream, SharedMemory, StridedCopies, Timing,
+    Chains, Collectives, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop,
+    KernelInfo, Launch, Pattern, Peers, RawEvent, RawModule, RawStream, SharedMemory,
+    StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -207,6 +208,10 @@ unsafe impl ComputeBackend for CudaBackend {
 
     fn shared_memory(&self) -> Option<&dyn SharedMemory> {
         Some(&self.context)
+    }
+
+    fn collectives(&self) -> Option<&dyn Collectives> {
+        Some(&crate::collectives::NCCL)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

@@ -18,6 +18,7 @@
 mod api;
 mod backend;
 mod chain;
+mod collectives;
 mod compile;
 mod device;
 mod event;

@@ -19,13 +19,18 @@ pub(crate) static RUNTIME: PerProcess<Api> = PerProcess::new("HIP");
 /// `hipGetErrorName` and `hipGetErrorString`, which a failure to start needs too.
 pub(crate) static NAMES: OnceLock<[Lookup; 2]> = OnceLock::new();
 
-/// Where ROCm's library `name` may be. A folder that the user chose comes before any version.
-pub(crate) fn candidates(name: &str) -> Vec<PathBuf> {
+/// Where ROCm's libraries may be.
+pub(crate) fn folders() -> Vec<PathBuf> {
     let mut folders = folders_from_env(&["ROCM_PATH", "HIP_PATH"], &["lib", ""]);
     // The empty folder leaves the search to the system's loader.
     folders.extend([PathBuf::new(), "/opt/rocm/lib".into()]);
+    folders
+}
+
+/// Where ROCm's library `name` may be. A folder that the user chose comes before any version.
+pub(crate) fn candidates(name: &str) -> Vec<PathBuf> {
     let files = ["", ".7", ".6"].map(|version| format!("lib{name}.so{version}"));
-    folders.iter().flat_map(|folder| files.iter().map(|file| folder.join(file))).collect()
+    folders().iter().flat_map(|folder| files.iter().map(|file| folder.join(file))).collect()
 }
 
 /// Loads and initialises the runtime, once.

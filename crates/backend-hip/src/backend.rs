@@ -241,6 +241,10 @@ unsafe impl ComputeBackend for HipBackend {
         Some(&self.context)
     }
 
+    fn collectives(&self) -> Option<&dyn Collectives> {
+        Some(&crate::collectives::RCCL)
+    }
+
     fn chains(&self) -> Option<&dyn Chains> {
         self.context.info.capabilities.batching.then_some(&self.context)
     }

@@ -19,6 +19,7 @@
 mod api;
 mod backend;
 mod chain;
+mod collectives;
 mod compile;
 mod device;
 mod event;

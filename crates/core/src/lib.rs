@@ -18,6 +18,7 @@ pub mod backend;
 mod args;
 mod buffer;
 mod cache;
+mod collective;
 mod config;
 mod device;
 mod error;
@@ -50,6 +51,10 @@ pub use args::{Args, BufferArg, KernelArg, KernelArgs};
 pub use backend::{ComputeBackend, DevicePtr, EventHandle, StreamHandle};
 pub use buffer::Buffer;
 pub use cache::CacheStats;
+pub use collective::{
+    Communicator, CommunicatorId, CommunicatorOptions, DataType, Element, Group, Reduction,
+    Rendezvous,
+};
 pub use config::{Config, WaitPolicy};
 pub use device::{Device, ServerStats};
 pub use error::{Backtrace, BoxError, Error, ErrorKind, Result};

@@ -1,6 +1,6 @@
 //! A stand-in for AMD's libraries, so that the HIP back end can be tested with no AMD GPU.
 //!
-//! It exports the symbols of HIP, hiprtc and comgr that the back end uses, and runs them on another
+//! It exports the symbols of HIP, hiprtc, comgr and RCCL that the back end uses, and runs them on another
 //! back end, asynchronously. `.ci/hip-stand-in` lays it out as a `ROCM_PATH`. It shows that our calls
 //! are right by our reading of HIP, and nothing about AMD's hardware.
 //!
@@ -29,6 +29,7 @@ mod event;
 mod graph;
 mod memory;
 mod module;
+mod rccl;
 mod rtc;
 mod runtime;
 mod shared;

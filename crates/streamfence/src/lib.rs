@@ -46,6 +46,7 @@ mod misuse;
 
 pub use bytemuck::{self, Pod};
 pub use discovery::{backend, devices, open, open_with};
+pub use half;
 #[cfg(feature = "cpu")]
 pub use streamfence_backend_cpu as cpu;
 #[cfg(feature = "cuda")]

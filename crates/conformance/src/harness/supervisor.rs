@@ -20,7 +20,8 @@ const GRACE: Duration = Duration::from_secs(20);
 
 pub(super) fn run(args: Vec<OsString>) -> ExitCode {
     // libtest has both spellings, and libtest-mimic only the older.
-    let args = args.into_iter().filter(|arg| arg != "--no-capture");
+    let args =
+        args.into_iter().map(|arg| if arg == "--no-capture" { "--nocapture".into() } else { arg });
     let mut args = Arguments::from_iter(iter::once("conformance".into()).chain(args));
     // One test's gate kernel would hold up another's module load.
     args.test_threads = Some(1);
@@ -32,7 +33,8 @@ pub(super) fn run(args: Vec<OsString>) -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
-    let supervisor = Supervisor { scratch: scratch.path().into(), worker: None };
+    let supervisor =
+        Supervisor { scratch: scratch.path().into(), worker: None, shows_output: args.nocapture };
     let supervisor = Arc::new(Mutex::new(supervisor));
     let trials = suite::all().map(|scenario| {
         let supervisor = Arc::clone(&supervisor);
@@ -45,13 +47,14 @@ struct Supervisor {
     scratch: PathBuf,
     /// Kept between tests, since starting a GPU's driver takes up to a second.
     worker: Option<Worker>,
+    shows_output: bool,
 }
 
 impl Supervisor {
     fn run(&mut self, scenario: &Scenario) -> Result<Completion, Failed> {
         let kept = if scenario.alone { None } else { self.worker.take() };
         let mut worker = kept.map_or_else(|| Worker::start(&self.scratch), Ok)?;
-        let completion = worker.run(scenario)?;
+        let completion = worker.run(scenario, self.shows_output)?;
         if !scenario.alone {
             self.worker = Some(worker);
         }
@@ -79,7 +82,7 @@ impl Worker {
         Ok(Self { process, output })
     }
 
-    fn run(&mut self, scenario: &Scenario) -> Result<Completion, Failed> {
+    fn run(&mut self, scenario: &Scenario, shows_output: bool) -> Result<Completion, Failed> {
         if let Some(input) = &mut self.process.stdin {
             // If the worker has died, its output below says more than this error would.
             let _ = writeln!(input, "{}", scenario.name());
@@ -92,6 +95,7 @@ impl Worker {
                     Some(Verdict::Passed) => return Ok(Completion::Completed),
                     Some(Verdict::Skipped(why)) => return Ok(Completion::ignored_with(why)),
                     Some(Verdict::Failed) => break,
+                    None if shows_output => eprintln!("{line}"),
                     None => log.push(line),
                 },
                 Err(RecvTimeoutError::Timeout) => {

@@ -58,6 +58,12 @@ calls! {
     UploadGraph "upload_graph",
     LaunchGraph "launch_graph",
     DestroyGraph "destroy_graph",
+    CreateId "create_id",
+    Join "join",
+    IsReady "is_ready",
+    Enqueue "enqueue",
+    Abort "abort",
+    Destroy "destroy",
     AdoptMemory "adopt_memory",
     DisownMemory "disown_memory",
     Enter "enter",
@@ -97,6 +103,8 @@ pub enum Object {
     Shared,
     /// A mapping of another process's allocation.
     Import,
+    /// One rank of a communicator.
+    Communicator,
 }
 
 impl Object {
@@ -112,5 +120,6 @@ impl Object {
         Self::Graph,
         Self::Shared,
         Self::Import,
+        Self::Communicator,
     ];
 }

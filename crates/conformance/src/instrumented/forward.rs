@@ -4,8 +4,9 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 use streamfence_core::backend::{
-    Chains, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop, KernelInfo, Launch,
-    Pattern, Peers, RawEvent, RawKernel, RawModule, RawStream, StridedCopies, Timing,
+    Chains, Collectives, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop,
+    KernelInfo, Launch, Pattern, Peers, RawEvent, RawKernel, RawModule, RawStream, StridedCopies,
+    Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
 
@@ -294,6 +295,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
 
     fn shared_memory(&self) -> Option<&dyn streamfence_core::backend::SharedMemory> {
         self.inner.shared_memory().map(|_| self as _)
+    }
+
+    fn collectives(&self) -> Option<&dyn Collectives> {
+        self.inner.collectives().map(|_| self as _)
     }
 
     fn chains(&self) -> Option<&dyn Chains> {

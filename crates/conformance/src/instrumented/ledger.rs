@@ -20,6 +20,8 @@ pub(super) struct Entry {
     pub(super) recorded: bool,
     /// A stream or an event that is someone else's.
     pub(super) adopted: bool,
+    /// A communicator's rank and size.
+    pub(super) place: (usize, usize),
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,
     /// What each node of a graph needs.
@@ -72,6 +74,7 @@ impl Ledger {
             sleepable: false,
             recorded: false,
             adopted: false,
+            place: (0, 0),
             nodes: Vec::new(),
             needs: Vec::new(),
         };

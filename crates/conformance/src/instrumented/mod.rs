@@ -2,6 +2,7 @@
 
 mod call;
 mod chains;
+mod collectives;
 mod forward;
 mod graphs;
 mod interop;

@@ -13,6 +13,7 @@ mod buffers;
 mod cache_folder;
 mod caching;
 mod closures;
+mod collectives;
 mod compiling;
 mod crossing;
 mod debugging;
@@ -29,6 +30,7 @@ mod graphs;
 #[cfg(unix)]
 mod idling;
 mod independence;
+mod late_failures;
 mod launches;
 mod lifetime;
 mod logging;
@@ -39,6 +41,7 @@ mod order;
 mod pinned;
 #[cfg(target_os = "linux")]
 mod processes;
+mod ranks;
 #[cfg(target_os = "linux")]
 mod sharing;
 mod staging;
@@ -87,6 +90,9 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         #[cfg(target_os = "linux")]
         processes::SCENARIOS,
         thread_streams::SCENARIOS,
+        collectives::SCENARIOS,
+        late_failures::SCENARIOS,
+        ranks::SCENARIOS,
         lifetime::SCENARIOS,
         timing::SCENARIOS,
         traces::SCENARIOS,
@@ -109,6 +115,7 @@ pub(crate) fn errand(name: &str) -> Option<Errand> {
         exits::ERRANDS,
         caching::ERRANDS,
         debugging::ERRANDS,
+        ranks::ERRANDS,
         #[cfg(unix)]
         cache_folder::ERRANDS,
         #[cfg(target_os = "linux")]

@@ -5,6 +5,7 @@ mod context;
 mod gate;
 #[cfg(target_os = "linux")]
 pub(crate) mod partner;
+pub(crate) mod ranks;
 mod rig;
 mod steps;
 pub(crate) mod timeline;

@@ -38,6 +38,8 @@ handles! {
     RawChain;
     /// A graph of launches, copies and fills.
     RawGraph;
+    /// One rank of a communicator.
+    RawCommunicator;
     /// An address in device memory, as a kernel sees it. Adding to it moves that many bytes.
     DevicePtr;
     /// A stream as the driver names it: a `CUstream` or a `hipStream_t`.

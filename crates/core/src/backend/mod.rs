@@ -5,6 +5,7 @@
 
 mod boxed;
 mod chains;
+mod collectives;
 mod fingerprint;
 mod graphs;
 mod handles;
@@ -21,11 +22,12 @@ use std::any::Any;
 use std::ptr::NonNull;
 
 pub use chains::Chains;
+pub use collectives::{Collective, Collectives, Exchange, ID_BYTES};
 pub use fingerprint::Fingerprint;
 pub use graphs::{GraphNode, Graphs, Work};
 pub use handles::{
-    DevicePtr, EventHandle, RawChain, RawEvent, RawGraph, RawKernel, RawModule, RawStamp,
-    RawStream, StreamHandle,
+    DevicePtr, EventHandle, RawChain, RawCommunicator, RawEvent, RawGraph, RawKernel, RawModule,
+    RawStamp, RawStream, StreamHandle,
 };
 pub use interop::Interop;
 pub use launch::{KernelInfo, Launch, PackedArgs};
@@ -285,6 +287,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// Memory that other processes can map, if the driver has it.
     fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        None
+    }
+
+    /// Exchanging data with other ranks, if there is a library for that.
+    fn collectives(&self) -> Option<&dyn Collectives> {
         None
     }
 

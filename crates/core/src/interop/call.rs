@@ -4,12 +4,12 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{DevicePtr, StreamHandle};
+use crate::backend::{DevicePtr, RawStream, StreamHandle};
 use crate::buffer::Access;
 use crate::error::Site;
 use crate::helpers::Foreign;
-use crate::server::{Confirmation, NativeWork, Op};
-use crate::{Args, BoxError, Error, KernelArgs, Result, Stream};
+use crate::server::{Confirmation, Lane, NativeWork, Op};
+use crate::{Args, BoxError, Error, Fence, KernelArgs, Result, Stream};
 
 pub(crate) type Closure = Foreign<Box<dyn Fn(&mut NativeCall<'_>) -> Result<()> + Send + Sync>>;
 
@@ -23,6 +23,15 @@ pub struct NativeCall<'a> {
     pub(crate) states: &'a mut States,
     /// Set for work that can still fail once it is queued.
     pub(crate) confirmation: Option<Confirmation>,
+    pub(crate) queue: Option<Queue>,
+}
+
+/// Where a collective puts its work.
+pub(crate) struct Queue {
+    pub(crate) lane: Arc<Lane>,
+    pub(crate) stream: RawStream,
+    /// Resolves when the stream's earlier work is done.
+    pub(crate) reached: Fence,
 }
 
 impl<'a> NativeCall<'a> {

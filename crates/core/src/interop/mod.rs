@@ -5,5 +5,5 @@ mod call;
 mod expose;
 
 pub use call::NativeCall;
-pub(crate) use call::{Closure, States};
+pub(crate) use call::{Closure, Queue, States};
 pub use expose::SharedEvent;

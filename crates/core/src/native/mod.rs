@@ -6,6 +6,7 @@
 
 mod adopted;
 mod chain;
+mod communicator;
 mod driver;
 mod event;
 mod graph;
@@ -17,6 +18,7 @@ mod stream;
 
 pub(crate) use adopted::{AdoptedMemory, Release, no_interop};
 pub(crate) use chain::Chain;
+pub(crate) use communicator::NativeCommunicator;
 pub(crate) use driver::Driver;
 pub(crate) use event::Event;
 pub(crate) use graph::NativeGraph;

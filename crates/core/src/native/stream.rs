@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result, StreamOptions};
 /// live buffers and modules, which the pool and the module list keep until the commands are done.
 pub(crate) struct NativeStream {
     driver: Arc<Driver>,
-    pub(super) raw: RawStream,
+    pub(crate) raw: RawStream,
     /// Present if it is someone else's.
     release: Option<Release>,
 }

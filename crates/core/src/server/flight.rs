@@ -222,8 +222,9 @@ impl Flight {
 
     /// Ends the open leg if it is long, or if someone is waiting for what it holds.
     pub(super) fn keep_track(&mut self) -> Result<()> {
-        let Leg { load, fences, landing, kept, .. } = &self.open;
-        if *load >= LEG_LOAD || !fences.is_empty() || landing.is_some() || !kept.is_empty() {
+        let Leg { load, fences, landing, kept, doubt, .. } = &self.open;
+        let is_awaited = !fences.is_empty() || landing.is_some() || doubt.is_some();
+        if *load >= LEG_LOAD || is_awaited || !kept.is_empty() {
             self.checkpoint()?;
         }
         Ok(())

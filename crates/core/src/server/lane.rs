@@ -308,7 +308,7 @@ impl Lane {
 
     /// Why the lane was aborted, if it was.
     #[inline]
-    pub(super) fn check_aborted(&self) -> Result<()> {
+    pub(crate) fn check_aborted(&self) -> Result<()> {
         if self.aborted.load(Acquire) {
             self.inbox.lock().verdict.clone().unwrap_or(Ok(()))
         } else {

@@ -18,7 +18,7 @@ use crate::buffer::Access;
 use crate::error::Site;
 use crate::fence::Stage;
 use crate::helpers::Crew;
-use crate::interop::{Closure, NativeCall, States};
+use crate::interop::{Closure, NativeCall, Queue, States};
 use crate::memory::{Mode, Region};
 use crate::process::{Visit, outlive_exit};
 use crate::spin::Spin;
@@ -33,6 +33,8 @@ pub(crate) struct NativeWork {
     /// Whether it has no closure, and stands for work that others have queued already.
     is_declaration: bool,
     pub(super) accesses: Box<[(Region, Mode)]>,
+    /// Set for a collective, which queues its work through the back end, on the CPU too.
+    communicator: Option<u64>,
 }
 
 impl NativeWork {
@@ -41,13 +43,18 @@ impl NativeWork {
         buffers: impl Iterator<Item = Access<'a>>,
     ) -> Self {
         let accesses = buffers.map(|access| (access.region, access.mode)).collect();
-        Self { is_declaration: closure.is_none(), closure, accesses }
+        Self { is_declaration: closure.is_none(), closure, accesses, communicator: None }
+    }
+
+    pub(crate) fn of_communicator(self, id: u64) -> Self {
+        Self { communicator: Some(id), ..self }
     }
 }
 
 struct Job {
     closure: Arc<Closure>,
     buffers: SmallVec<[DevicePtr; 8]>,
+    queue: Option<Queue>,
     returned: Fence,
 }
 
@@ -82,8 +89,8 @@ impl Caller {
 
     fn serve(&self, lane: &Lane) {
         let spin = Spin::for_server(lane.server.config.wait_policy);
-        while let Some(Job { closure, buffers, returned }) = self.next_job(spin) {
-            returned.resolve(self.call(lane, closure, &buffers));
+        while let Some(Job { closure, buffers, queue, returned }) = self.next_job(spin) {
+            returned.resolve(self.call(lane, closure, &buffers, queue));
         }
     }
 
@@ -97,11 +104,22 @@ impl Caller {
         desk.job.take()
     }
 
-    fn call(&self, lane: &Lane, closure: Arc<Closure>, buffers: &[DevicePtr]) -> Result<()> {
+    fn call(
+        &self,
+        lane: &Lane,
+        closure: Arc<Closure>,
+        buffers: &[DevicePtr],
+        queue: Option<Queue>,
+    ) -> Result<()> {
         let Some(_visit) = Visit::begin() else { return Err(outlive_exit()) };
         let mut states = mem::take(&mut *self.states.lock());
-        let mut call =
-            NativeCall { stream: lane.handle, buffers, states: &mut states, confirmation: None };
+        let mut call = NativeCall {
+            stream: lane.handle,
+            buffers,
+            states: &mut states,
+            confirmation: None,
+            queue,
+        };
         let (mut closure, mut outcome) = (Some(closure), Ok(()));
         let entered = lane.server.driver.enter(&mut || {
             let run = || {
@@ -145,7 +163,7 @@ impl Performer<'_> {
             self.flight.count_foreign_work();
             return Ok(Outcome::Done);
         }
-        self.call_natively(|| work.closure.take(), &work.accesses, site)
+        self.call_natively(|| work.closure.take(), &work.accesses, work.communicator, site)
     }
 
     /// Starts a native call, or sees whether the one that it started has returned.
@@ -153,6 +171,7 @@ impl Performer<'_> {
         &mut self,
         closure: impl FnOnce() -> Option<Arc<Closure>>,
         accesses: &[(Region, Mode)],
+        communicator: Option<u64>,
         site: &Site,
     ) -> Result<Outcome> {
         if let Some(returned) = self.flight.loan() {
@@ -164,8 +183,13 @@ impl Performer<'_> {
             let confirmation = self.flight.caller().desk.lock().confirmation.take();
             match (outcome, confirmation) {
                 (Err(error), _) => self.fail(error.during(site))?,
-                (_, Some(confirm)) if self.failure.is_none() => self.flight.doubt(confirm, site),
-                _ => {}
+                (_, Some(confirm)) if self.failure.is_none() => {
+                    self.flight.doubt(confirm, site);
+                    self.flight.attribute_doubts(communicator);
+                }
+                // It may keep watch over work that is on the stream all the same.
+                (_, Some(confirm)) => self.flight.keep(confirm),
+                (_, None) => {}
             }
             return Ok(Outcome::Done);
         }
@@ -173,16 +197,19 @@ impl Performer<'_> {
             return Ok(Outcome::Done);
         }
         self.flight.checkpoint()?;
-        if self.flight.lane().handle.is_none() && !self.flight.is_empty() {
+        let is_held = match communicator {
+            Some(id) => self.flight.has_doubts_beyond(id),
+            None => self.flight.lane().handle.is_none() && !self.flight.is_empty(),
+        };
+        if is_held {
             return Ok(Outcome::Held(None));
         }
         let Some(closure) = closure() else { return Ok(Outcome::Done) };
         let buffers = accesses.iter().map(|(region, _)| region.address).collect();
-        let (job, caller) = (
-            Job { closure, buffers, returned: self.flight.lend()? },
-            Arc::clone(self.flight.caller()),
-        );
-        caller.start(self.flight.lane(), job);
+        let returned = self.flight.lend()?;
+        let queue = communicator.map(|_| self.flight.queue());
+        let caller = Arc::clone(self.flight.caller());
+        caller.start(self.flight.lane(), Job { closure, buffers, queue, returned });
         Ok(Outcome::Advanced)
     }
 }

@@ -242,7 +242,7 @@ impl Performer<'_> {
                 self.transfer(site, bytes, |stream| stream.fill(to, pattern, bytes))?;
             }
             Kind::Native(ref closure, ref accesses) => {
-                match self.call_natively(|| Some(Arc::clone(closure)), accesses, site)? {
+                match self.call_natively(|| Some(Arc::clone(closure)), accesses, None, site)? {
                     Outcome::Done => {}
                     unfinished => return Ok(unfinished),
                 }

@@ -3,6 +3,7 @@
 //! - [`Library`] and [`entry_points!`] load a driver at run time, with no way to panic.
 //! - [`PerProcess`] holds a loaded driver, and refuses it to a forked child.
 //! - [`RuntimeCompiler`] drives a compiler with NVRTC's interface, and adds the portable prelude.
+//! - [`Nccl`] gives collectives through NCCL or RCCL.
 //! - [`Image`] checks a module before a driver reads it without knowing its length.
 //! - [`chains_work`] tries chains on a driver that nobody has tested them on.
 
@@ -12,6 +13,7 @@ mod errors;
 mod identity;
 mod image;
 mod library;
+mod nccl;
 mod per_process;
 mod prelude;
 
@@ -23,6 +25,7 @@ pub use errors::{Failure, kernel_name, no_such_device, no_such_kernel, too_large
 pub use identity::with_flags_from_env;
 pub use image::{Image, bad_image, check_elf, elf_note};
 pub use library::{Library, c_text, folders_from_env, written};
+pub use nccl::Nccl;
 pub use per_process::PerProcess;
 pub(crate) use prelude::HABITUAL_HEADERS;
 

@@ -27,6 +27,8 @@ pub(super) struct Doubts {
     open: VecDeque<u64>,
     /// What commands in doubt have written, in order.
     writes: VecDeque<(u64, Region)>,
+    /// The communicator that all the open ones belong to, if there is one.
+    communicator: Option<u64>,
     found: Option<LateFailure>,
 }
 
@@ -55,8 +57,20 @@ impl Flight {
     /// Puts the command that is being issued in doubt. It must be the first of the open leg.
     pub(in crate::server) fn doubt(&mut self, ask: Confirmation, site: &Site) {
         self.doubts.open.push_back(self.issued() + 1);
+        self.doubts.communicator = None;
         self.open.doubt =
             Some(Box::new(Doubt { ask: Some(ask), answer: None, site: site.clone() }));
+    }
+
+    /// Says whose the last doubt is, and with it any others.
+    pub(in crate::server) fn attribute_doubts(&mut self, communicator: Option<u64>) {
+        self.doubts.communicator = communicator;
+    }
+
+    /// Whether work may yet fail without aborting this communicator. Its peers would then take
+    /// whatever that work left behind for a result.
+    pub(in crate::server) fn has_doubts_beyond(&self, communicator: u64) -> bool {
+        self.is_in_doubt() && self.doubts.communicator != Some(communicator)
     }
 
     /// Remembers the accesses of command `number`, which is in doubt.
@@ -79,7 +93,7 @@ impl Flight {
     /// Takes in the answer for `leg`, which is the oldest, and is about to be completed.
     #[cold]
     pub(super) fn settle(&mut self, leg: &mut Leg, doubt: &Doubt) {
-        let Doubts { open, writes, found } = &mut self.doubts;
+        let Doubts { open, writes, found, .. } = &mut self.doubts;
         open.pop_front();
         let Some(Err(error)) = doubt.answer.as_ref().map(Fence::is_complete) else {
             let next = open.front().copied().unwrap_or(u64::MAX);

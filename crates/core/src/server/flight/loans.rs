@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{CALL_LOAD, Flight};
+use crate::interop::Queue;
 use crate::server::native::Caller;
 use crate::{Fence, Result};
 
@@ -26,6 +27,16 @@ impl Flight {
         }
         self.checkpoint()?;
         Ok(self.loan.insert(Fence::on_host()).clone())
+    }
+
+    /// The stream's end, for the borrower. There must be no open leg.
+    pub(in crate::server) fn queue(&mut self) -> Queue {
+        let reached = Fence::on_host();
+        match self.legs.back_mut() {
+            Some(leg) => leg.fences.push((reached.clone(), None)),
+            None => reached.resolve(Ok(())),
+        }
+        Queue { lane: Arc::clone(&self.lane), stream: self.stream.raw, reached }
     }
 
     /// Counts whatever the borrower has queued, which it may have done even if it failed.

@@ -1,0 +1,220 @@
+//! Passing an id from rank 0 to the others, over TCP.
+//!
+//! Each connects, and sends a greeting with its rank and size. Rank 0 answers with a greeting of its
+//! own and the id, and stops listening once all have called.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use super::join::{GoOn, check_place};
+use crate::{Error, ErrorKind, Result};
+
+const PORT: &str = "STREAMFENCE_RENDEZVOUS_PORT";
+const MAGIC: u32 = u32::from_be_bytes(*b"sfr\x01");
+const GREETING_BYTES: usize = 12;
+const LONGEST_ANSWER: u64 = 1024;
+/// For one step of one connection. A rank whose call fails tries again.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// This process's rank, and the address at which rank 0 tells the others a communicator's id.
+#[derive(Clone, Debug)]
+pub struct Rendezvous {
+    host: String,
+    port: u16,
+    rank: usize,
+    size: usize,
+    local_rank: usize,
+}
+
+impl Rendezvous {
+    /// For `rank` of `size`, where rank 0 runs on `host` and may listen on `port`.
+    pub fn new(host: &str, port: u16, rank: usize, size: usize) -> Result<Self> {
+        check_place(rank, size)?;
+        let host = host.trim().trim_start_matches('[').trim_end_matches(']').to_owned();
+        if host.is_empty() || port == 0 {
+            return Err(Error::invalid(
+                "a rendezvous needs rank 0's host, and a port other than 0",
+            ));
+        }
+        Ok(Self { host, port, rank, size, local_rank: rank })
+    }
+
+    /// Reads `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `MASTER_ADDR` and `MASTER_PORT`, as `torchrun` sets
+    /// them. Gives nothing if the first two are both unset.
+    ///
+    /// `torchrun` itself listens on `MASTER_PORT`, so this takes the next port, or else
+    /// `STREAMFENCE_RENDEZVOUS_PORT`.
+    pub fn from_env() -> Result<Option<Self>> {
+        Self::from_variables(|name| Some(env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let get = |name: &str| get(name).filter(|text| !text.trim().is_empty());
+        if get("RANK").is_none() && get("WORLD_SIZE").is_none() {
+            return Ok(None);
+        }
+        let (rank, size) = (parse("RANK", get)?, parse("WORLD_SIZE", get)?);
+        let port = match get(PORT) {
+            Some(_) => parse(PORT, get)?,
+            None => parse::<u16>("MASTER_PORT", get)?.checked_add(1).ok_or_else(|| {
+                Error::invalid(format!("there is no port after MASTER_PORT; set {PORT}"))
+            })?,
+        };
+        let local_rank = get("LOCAL_RANK").map_or(Ok(rank), |_| parse("LOCAL_RANK", get))?;
+        let rendezvous = Self::new(&parse::<String>("MASTER_ADDR", get)?, port, rank, size)?;
+        Ok(Some(Self { local_rank, ..rendezvous }))
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// `LOCAL_RANK`, or else the rank: by custom, the index of the device to open.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    pub(super) fn describe(&self) -> String {
+        format!("rendezvous, which here is port {} of {}", self.port, self.host)
+    }
+
+    /// Gives every rank what `make` gives on rank 0.
+    pub(super) fn share(
+        &self,
+        make: impl FnOnce() -> Result<Vec<u8>>,
+        go_on: GoOn<'_>,
+    ) -> Result<Vec<u8>> {
+        if self.size == 1 {
+            return make();
+        }
+        let found = (&*self.host, self.port).to_socket_addrs();
+        let addresses: Vec<_> = found.map_err(|error| self.unusable("find", &error))?.collect();
+        if self.rank == 0 {
+            let id = make()?;
+            return self.serve(&addresses, &id, go_on).map(|()| id);
+        }
+        let call = || addresses.iter().find_map(|address| self.call(address).ok());
+        let (size, id) = retry(go_on, call)?;
+        self.check_size(0, size).map(|()| id)
+    }
+
+    fn serve(&self, addresses: &[SocketAddr], id: &[u8], go_on: GoOn<'_>) -> Result<()> {
+        let listener =
+            self.listen(addresses).map_err(|error| self.unusable("listen at", &error))?;
+        let mut missing: std::collections::BTreeSet<_> = (1..self.size).collect();
+        while !missing.is_empty() {
+            let (mut caller, _) = retry(go_on, || listener.accept().ok())?;
+            let mut answer = || {
+                prepare(&caller)?;
+                let greeting = read_greeting(&mut caller)?;
+                caller.write_all(&[&self.greeting(), id].concat()).map(|()| greeting)
+            };
+            // Anything else that calls here is none of our business.
+            let Ok((rank, size)) = answer() else { continue };
+            self.check_size(rank, size)?;
+            missing.remove(&rank);
+        }
+        Ok(())
+    }
+
+    /// A machine's own name may stand for loopback there and for something else on its peers. So
+    /// only an address, or `localhost`, narrows where we listen.
+    fn listen(&self, addresses: &[SocketAddr]) -> io::Result<TcpListener> {
+        let is_exact = self.host == "localhost" || self.host.parse::<IpAddr>().is_ok();
+        let listener = match is_exact {
+            true => {
+                // Trying a second address would hide that the first is taken.
+                let preferred = addresses.iter().min_by_key(|address| address.is_ipv6());
+                TcpListener::bind(preferred.ok_or(io::ErrorKind::AddrNotAvailable)?)
+            }
+            false if addresses.iter().any(SocketAddr::is_ipv4) => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port))
+            }
+            false => TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port)),
+        }?;
+        listener.set_nonblocking(true).map(|()| listener)
+    }
+
+    /// Gives rank 0's size and the id.
+    fn call(&self, address: &SocketAddr) -> io::Result<(usize, Vec<u8>)> {
+        let mut root = TcpStream::connect_timeout(address, PATIENCE)?;
+        // While nobody listens on a local port, the system may pick that very one to call from.
+        if root.local_addr()? == root.peer_addr()? {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        prepare(&root)?;
+        root.write_all(&self.greeting())?;
+        let ((_, size), mut id) = (read_greeting(&mut root)?, Vec::new());
+        root.take(LONGEST_ANSWER).read_to_end(&mut id).map(|_| (size, id))
+    }
+
+    fn greeting(&self) -> Vec<u8> {
+        [MAGIC, self.rank as u32, self.size as u32].map(u32::to_be_bytes).concat()
+    }
+
+    fn check_size(&self, rank: usize, size: usize) -> Result<()> {
+        if size == self.size {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "rank {rank} counts {size} ranks, and rank {} counts {}; give all the same size, and \
+             each job a port of its own",
+            self.rank, self.size
+        )))
+    }
+
+    fn unusable(&self, action: &str, error: &io::Error) -> Error {
+        let message = format!(
+            "cannot {action} the {}: {error}; check MASTER_ADDR, or choose a port with {PORT}",
+            self.describe()
+        );
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+fn parse<T: FromStr>(name: &str, get: impl Fn(&str) -> Option<String>) -> Result<T> {
+    let unset = || Error::invalid(format!("{name} is not set; start each rank as torchrun does"));
+    let text = get(name).ok_or_else(unset)?;
+    let wrong = |_| Error::invalid(format!("{name} is {text:?}, which is no number in its range"));
+    text.trim().parse().map_err(wrong)
+}
+
+fn retry<T>(go_on: GoOn<'_>, mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        go_on()?;
+        match attempt() {
+            Some(value) => return Ok(value),
+            None => thread::sleep((start.elapsed() / 8).clamp(LONGEST_PAUSE / 100, LONGEST_PAUSE)),
+        }
+    }
+}
+
+fn prepare(connection: &TcpStream) -> io::Result<()> {
+    connection.set_nonblocking(false)?;
+    connection.set_read_timeout(Some(PATIENCE))?;
+    connection.set_write_timeout(Some(PATIENCE))
+}
+
+/// Gives the other side's rank and size.
+fn read_greeting(connection: &mut TcpStream) -> io::Result<(usize, usize)> {
+    let mut bytes = [0; GREETING_BYTES];
+    connection.read_exact(&mut bytes)?;
+    match bytemuck::cast::<_, [u32; 3]>(bytes).map(u32::from_be) {
+        [MAGIC, rank, size] => Ok((rank as usize, size as usize)),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
+
+#[cfg(all(test, not(streamfence_loom)))]
+mod tests;
