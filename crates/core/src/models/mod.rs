@@ -20,6 +20,8 @@ mod fences;
 #[cfg(test)]
 mod lifetime;
 #[cfg(test)]
+mod loans;
+#[cfg(test)]
 mod mock;
 #[cfg(test)]
 mod rig;
