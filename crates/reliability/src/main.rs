@@ -14,6 +14,9 @@ mod tour;
 use std::process::ExitCode;
 
 use clap::Parser;
+// Where the fuzzer's borrowed files look for them.
+#[cfg(not(test))]
+use streamfence::{Error, ErrorKind, backend};
 
 #[derive(Parser)]
 struct Arguments {

@@ -7,6 +7,8 @@
 
 #[path = "../../../hip-stand-in/src/code_object.rs"]
 pub mod code_object;
+#[path = "../../../backend-cpu/src/compile/counter.rs"]
+mod counter;
 #[path = "../../../backend-cuda/src/image.rs"]
 pub mod cuda;
 #[path = "../../../backend-cpu/src/compile/editor.rs"]
@@ -17,6 +19,12 @@ pub mod hip;
 mod lexer;
 #[path = "../../../backend-cpu/src/compile/rewrite.rs"]
 mod rewrite;
+#[path = "../../../core/src/ipc/wire.rs"]
+mod wire;
+
+mod handle {
+    pub type Token = [u8; 16];
+}
 
 const ENTRY_PREFIX: &str = "entry_";
 const SIGNATURE_PREFIX: &str = "signature_";
@@ -24,4 +32,33 @@ const SIGNATURE_PREFIX: &str = "signature_";
 /// The kernels that the CPU back end finds in preprocessed source.
 pub fn kernels_in(source: &[u8]) -> Result<Vec<String>, String> {
     rewrite::rewrite(&lexer::unescape_markers(source)).map(|rewritten| rewritten.kernels)
+}
+
+/// One of each message between processes.
+pub fn messages() -> Vec<Vec<u8>> {
+    use wire::Message::*;
+    let failure =
+        wire::Failure::of(&crate::Error::new(crate::ErrorKind::Driver, "é").with_native_code(7));
+    let loan = wire::Loan {
+        block: [1; 16],
+        handle: crate::backend::MemoryHandle([2; _]),
+        block_bytes: 4096,
+        offset: 8,
+        len: 4,
+        element_bytes: 8,
+        identity: "cpu".into(),
+    };
+    let each = [Lent(loan), Failed(failure), Open([3; 16]), Release, Stale, Watching, Passed];
+    each.iter().map(|message| frame(9, message)).collect()
+}
+
+fn frame(request: u64, message: &wire::Message) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    message.write(request, &mut bytes);
+    bytes
+}
+
+/// The first message, written out again. Nothing if it is garbled or not yet whole.
+pub fn reread(mut input: &[u8]) -> Option<Vec<u8>> {
+    wire::Message::read(&mut input).ok()?.map(|(request, message)| frame(request, &message))
 }

@@ -3,12 +3,15 @@
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
 use streamfence::backend::clean_source;
-use streamfence::{CompileOptions, Config, Error, ErrorKind, LaunchConfig};
+use streamfence::{
+    CommunicatorId, CompileOptions, Config, Error, ErrorKind, ExportHandle, Fence, LaunchConfig,
+};
 use streamfence_conformance::{Call, kernels};
 
 use super::Target;
-use super::private::{code_object, cuda, hip, kernels_in};
+use super::private::{code_object, cuda, hip, kernels_in, messages, reread};
 use crate::rig::{Factory, SOURCE};
 
 const SOURCE_WORDS: &[&str] = &[
@@ -52,6 +55,10 @@ pub fn all() -> Result<Vec<Target>> {
         hip_images(),
         sources(&cpu)?,
         declarations(),
+        handles(false)?,
+        handles(true)?,
+        peer_messages(),
+        communicator_ids(&cpu)?,
     ])
 }
 
@@ -241,4 +248,67 @@ fn declarations() -> Target {
             Ok(true)
         }),
     }
+}
+
+/// Handles are only read, and never imported. With `fields`, the input is bytes that get a right
+/// checksum, and else it is text.
+fn handles(fields: bool) -> Result<Target> {
+    const CHECKSUM: usize = 8;
+    let whole = Fence::manual().1.export()?.handle().clone();
+    let bytes = whole.to_bytes();
+    Ok(Target {
+        name: if fields { "fields of interprocess handles" } else { "interprocess handles" },
+        samples: vec![if fields {
+            bytes[..bytes.len() - CHECKSUM].into()
+        } else {
+            whole.to_string().into()
+        }],
+        words: &["streamfence:", "00", "F", " ", "\r\n", "\u{feff}"],
+        takes_floods: true,
+        parse: Box::new(move |input| {
+            let sealed = [input, &Sha256::digest(input)[..CHECKSUM]].concat();
+            let read = match fields {
+                true => ExportHandle::from_bytes(&sealed),
+                false => String::from_utf8_lossy(input).parse(),
+            };
+            if let Ok(handle) = &read {
+                let is_right = if fields { handle.to_bytes() == sealed } else { *handle == whole };
+                ensure!(is_right, "it was read as another handle");
+            }
+            verdict(read, &[ErrorKind::InvalidArgument, ErrorKind::Unsupported])
+        }),
+    })
+}
+
+fn peer_messages() -> Target {
+    Target {
+        name: "messages between processes",
+        samples: messages(),
+        words: &[],
+        takes_floods: true,
+        parse: Box::new(|input| {
+            let Some(message) = reread(input) else { return Ok(false) };
+            ensure!(
+                reread(&message).as_ref() == Some(&message),
+                "it changes each time that it is read"
+            );
+            Ok(true)
+        }),
+    }
+}
+
+fn communicator_ids(cpu: &Factory) -> Result<Target> {
+    let whole = CommunicatorId::new(&cpu.open(Config::default())?.device)?.to_bytes();
+    Ok(Target {
+        name: "communicator ids",
+        samples: vec![whole.clone()],
+        words: &[],
+        takes_floods: true,
+        parse: Box::new(move |input| {
+            let is_accepted =
+                verdict(CommunicatorId::from_bytes(input), &[ErrorKind::InvalidArgument])?;
+            ensure!(is_accepted == (input == whole), "a damaged id was accepted");
+            Ok(is_accepted)
+        }),
+    })
 }

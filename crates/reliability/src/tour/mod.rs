@@ -5,10 +5,11 @@
 
 mod launching;
 mod moving;
+mod ranks;
 mod sharing;
 mod waiting;
 
-use std::sync::Mutex;
+use std::cell::{Cell, RefCell};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
@@ -50,6 +51,9 @@ scenes![
     sharing::native_calls,
     sharing::adopted_memory,
     sharing::foreign_streams,
+    sharing::exports,
+    sharing::imports,
+    ranks::collectives,
     waiting::fences,
     waiting::failures,
     waiting::two_devices,
@@ -63,32 +67,39 @@ pub struct Set<'a> {
     pub rig: Rig,
     factory: &'a Factory,
     /// Each must resolve, whatever happens.
-    fences: Mutex<Vec<Fence>>,
+    fences: RefCell<Vec<Fence>>,
     /// Those of the servers that must end.
-    probes: Mutex<Vec<Probe>>,
+    probes: RefCell<Vec<Probe>>,
+    is_skipped: Cell<bool>,
 }
 
 impl<'a> Set<'a> {
     pub fn new(factory: &'a Factory, config: Config) -> streamfence::Result<Self> {
         let rig = factory.open(config.threads(2))?;
-        let probes = Mutex::new(vec![rig.probe.clone()]);
-        Ok(Self { rig, factory, fences: Mutex::default(), probes })
+        let probes = RefCell::new(vec![rig.probe.clone()]);
+        Ok(Self { rig, factory, fences: RefCell::default(), probes, is_skipped: Cell::new(false) })
     }
 
     /// Checks that every fence resolves, and that every server ends with nothing left.
     pub fn strike(self) -> anyhow::Result<()> {
-        for fence in self.fences.into_inner().unwrap() {
+        for fence in self.fences.into_inner() {
             let kind = fence.wait_timeout(PATIENCE).map_err(|error| error.kind());
             ensure!(kind != Err(ErrorKind::Timeout), "a fence did not resolve");
         }
         drop(self.rig);
-        self.probes.into_inner().unwrap().iter().try_for_each(check_end)?;
+        self.probes.into_inner().iter().try_for_each(check_end)?;
         eventually("adopted memory was kept", || self.factory.lender.is_repaid())
+    }
+
+    /// Ends a scene whose feature the device lacks.
+    fn skip(&self) -> anyhow::Result<()> {
+        self.is_skipped.set(true);
+        Ok(())
     }
 
     fn other_device(&self) -> streamfence::Result<Rig> {
         let rig = self.factory.open(Config::default())?;
-        self.probes.lock().unwrap().push(rig.probe.clone());
+        self.probes.borrow_mut().push(rig.probe.clone());
         Ok(rig)
     }
 
@@ -98,7 +109,7 @@ impl<'a> Set<'a> {
     }
 
     fn watch(&self, fence: Fence) -> Fence {
-        self.fences.lock().unwrap().push(fence.clone());
+        self.fences.borrow_mut().push(fence.clone());
         fence
     }
 
@@ -168,13 +179,16 @@ impl Mirrored {
 
 pub fn run(device: &str) -> anyhow::Result<()> {
     let (start, factory) = (Instant::now(), Factory::new(device)?);
+    let mut skipped = Vec::new();
     for scene in SCENES {
         let set = Set::new(&factory, (scene.configure)(Config::default()))?;
-        (scene.play)(&set).and_then(|()| set.strike()).context(scene.name)?;
+        (scene.play)(&set).context(scene.name)?;
+        skipped.extend(set.is_skipped.get().then_some(scene.name));
+        set.strike().context(scene.name)?;
     }
     println!(
-        "tour: {} scenes were right on {}, in {:.1?}",
-        SCENES.len(),
+        "tour: {} scenes were right on {}, in {:.1?}. Skipped: {skipped:?}",
+        SCENES.len() - skipped.len(),
         factory.spec,
         start.elapsed()
     );

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use anyhow::{Result, ensure};
-use streamfence::{Stream, StreamOptions};
+use streamfence::{Fence, Stream, StreamOptions};
 
 use super::{LEN, Mirrored, Set};
-use crate::rig::pattern;
+use crate::rig::{PATIENCE, pattern};
 
 pub fn native_calls(set: &Set) -> Result<()> {
     let [stream, reader] = set.streams()?;
@@ -50,7 +50,7 @@ pub fn adopted_memory(set: &Set) -> Result<()> {
 pub fn foreign_streams(set: &Set) -> Result<()> {
     let device = &set.rig.device;
     if !device.info().capabilities.interop {
-        return Ok(());
+        return set.skip();
     }
     let ([stream], theirs) = (set.streams()?, set.other_device()?.device.stream()?);
     let (mut data, owner, handle) = (Mirrored::new(&stream, 1)?, theirs.clone(), theirs.handle()?);
@@ -72,4 +72,30 @@ pub fn foreign_streams(set: &Set) -> Result<()> {
         set.watch(fence).wait_async(&adopted)?;
     }
     set.check(&adopted, &data.buffer, &data.host)
+}
+
+pub fn exports(set: &Set) -> Result<()> {
+    let ([ours], theirs) = (set.streams()?, set.other_device()?.device.stream()?);
+    hand_over(set, &ours, &theirs)
+}
+
+pub fn imports(set: &Set) -> Result<()> {
+    let ([ours], theirs) = (set.streams()?, set.other_device()?.device.stream()?);
+    hand_over(set, &theirs, &ours)
+}
+
+/// A process may import its own exports, by the same path as another's.
+fn hand_over(set: &Set, exporter: &Stream, importer: &Stream) -> Result<()> {
+    if !exporter.device().info().capabilities.shared_memory {
+        return set.skip();
+    }
+    let (mut shared, data) = (exporter.alloc_shared::<u64>(LEN)?, pattern(1, LEN));
+    let gate = set.gate(exporter)?;
+    exporter.write(&mut shared, &data)?;
+    let (memory, written) = (shared.export()?, set.watch(exporter.fence()).export()?);
+    let imported = importer.device().import_buffer::<u64>(memory.handle(), PATIENCE)?;
+    set.watch(Fence::import(written.handle(), PATIENCE)?).wait_async(importer)?;
+    drop((shared, memory, written));
+    gate.complete();
+    set.check(importer, &imported, &data)
 }

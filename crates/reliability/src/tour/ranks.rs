@@ -1,0 +1,38 @@
+//! A scene of collectives. The second rank's device is healthy, and must not be left waiting.
+
+use anyhow::Result;
+use streamfence::{Communicator, CommunicatorId, CommunicatorOptions, Reduction};
+
+use super::{LEN, Mirrored, Set};
+
+pub fn collectives(set: &Set) -> Result<()> {
+    let device = &set.rig.device;
+    // NCCL refuses two ranks on one card. The HIP stand-in's script sets the variable.
+    let shares_ranks = std::env::var_os("STREAMFENCE_CONFORMANCE_SHARED_RANKS").is_some();
+    if device.info().backend != "cpu" && !shares_ranks {
+        return set.skip();
+    }
+    let ([stream, reader], there) = (set.streams()?, set.other_device()?.device.stream()?);
+    let id = CommunicatorId::new(device)?;
+    let join =
+        |device, rank| Communicator::join(device, &id, rank, 2, CommunicatorOptions::default());
+    let (ours, theirs) = (join(device, 0)?, join(there.device(), 1)?);
+    set.watch(ours.fence());
+    let (ours, theirs) = (ours.wait_sync()?, theirs.wait_sync()?);
+
+    let gate = set.gate(&stream)?;
+    let (mut own, mut other) = (Mirrored::new(&stream, 1)?, Mirrored::new(&there, 2)?);
+    let (mut gathered, mut unread) = (stream.alloc(2 * LEN)?, there.alloc(2 * LEN)?);
+    ours.all_reduce_in_place(&stream, &mut own.buffer, Reduction::Max)?;
+    theirs.all_reduce_in_place(&there, &mut other.buffer, Reduction::Max)?;
+    let greatest: Vec<_> = own.host.iter().zip(&other.host).map(|(a, b)| *a.max(b)).collect();
+    own.host.clone_from(&greatest);
+    set.step(&stream, &mut own, 1)?;
+    ours.all_gather(&stream, &mut gathered, &own.buffer)?;
+    theirs.all_gather(&there, &mut unread, &other.buffer)?;
+    set.watch(there.fence());
+    gate.complete();
+    set.check(&reader, &gathered, &[own.host, greatest].concat())?;
+    let [closed, _] = [ours, theirs].map(|rank| set.watch(rank.close()));
+    Ok(closed.wait_sync()?)
+}
