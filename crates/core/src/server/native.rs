@@ -96,7 +96,7 @@ impl Caller {
 
     fn next_job(&self, spin: Spin) -> Option<Job> {
         let start = Instant::now();
-        #[expect(clippy::missing_spin_loop, reason = "the pause has one")]
+        #[allow(clippy::missing_spin_loop, reason = "the pause has one")]
         while !self.has_job.load(Relaxed) && spin.pause(start) {}
         let mut desk = self.desk.lock();
         self.has_job.store(false, Relaxed);
