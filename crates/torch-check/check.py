@@ -7,6 +7,7 @@ A slow kernel precedes each hand-over, so a missing wait gives stale data. On a 
 leave the wait out and must see that.
 """
 
+import atexit
 import contextlib
 import ctypes
 import json
@@ -59,6 +60,7 @@ read_back = checked("read_back", c_bool, c_void_p, c_void_p, c_size_t)
 describe = checked("describe", c_char_p, c_void_p)
 import_managed = checked("import", c_void_p, c_void_p, c_bool)
 export_managed = checked("export", c_void_p, c_void_p, c_int64, c_bool)
+atexit.register(checked("stop_deleters", c_bool))
 
 
 def status():
@@ -153,13 +155,17 @@ class Check(unittest.TestCase):
         torch.from_dlpack(Ours.late(0)).tolist()
 
     def eventually(self, what, condition):
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 5
         while not condition():
             self.assertLess(time.monotonic(), deadline, f"expected that {what}")
             time.sleep(0.002)
 
+    def setUp(self):
+        # A test that has failed still holds its tensors.
+        self.in_use = status()[3]
+
     def tearDown(self):
-        self.eventually("our memory is free", lambda: status()[3] == 0)
+        self.eventually("our memory is free", lambda: status()[3] <= self.in_use)
 
     def each_way(self):
         for versioned, is_default in (True, False), (False, False), (True, True):
@@ -265,4 +271,6 @@ class Check(unittest.TestCase):
 
 if __name__ == "__main__":
     print(f"PyTorch {torch.__version__} on {DEVICE}", flush=True)
+    # The exit must be clean even with deleters under way. Handlers run last in, first out.
+    atexit.register([Ours.from_dlpack(settled([0.0])) for _ in range(200)].clear)
     unittest.main(verbosity=2)

@@ -9,6 +9,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use streamfence::dlpack::{self, DataType, Tensor};
 use streamfence::{BoxError, Kernel, LaunchConfig, Stream};
@@ -143,3 +144,9 @@ pub unsafe extern "C" fn export(
 /// Drops a tensor.
 #[unsafe(no_mangle)]
 pub extern "C" fn release(_: Box<Tensor>) {}
+
+/// For Python's `atexit`.
+#[unsafe(no_mangle)]
+pub extern "C" fn stop_deleters() -> bool {
+    call(|_| Ok(dlpack::stop_deleters(Duration::from_secs(5)).map(|()| true)?))
+}

@@ -4,28 +4,11 @@ use std::ptr::NonNull;
 use std::slice;
 
 use super::Tensor;
+use super::deleters::Owner;
 use super::layout::Layout;
 use super::platform::{Platform, device};
 use super::sys::{self, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor};
 use crate::{DevicePtr, Error, ErrorKind, Result, Stream, invalid};
-
-/// Calls a producer's deleter when it is dropped.
-struct Owner<M> {
-    managed: NonNull<M>,
-    deleter: Option<unsafe extern "C" fn(*mut M)>,
-}
-
-// SAFETY: the protocol has deleters run on any thread, and Python's take the GIL for it.
-unsafe impl<M> Send for Owner<M> {}
-
-impl<M> Drop for Owner<M> {
-    fn drop(&mut self) {
-        if let Some(deleter) = self.deleter {
-            // SAFETY: this is the tensor's one consumer, and it is done.
-            unsafe { deleter(self.managed.as_ptr()) }
-        }
-    }
-}
 
 impl Tensor {
     /// Takes a producer's tensor over, also if this fails. Any stream of the device may then use its
@@ -33,6 +16,7 @@ impl Tensor {
     ///
     /// The deleter runs on a helper thread, once the last handle has gone and our work on the memory
     /// is done. `stream` is kept until then. After an error it runs within this call, or soon after.
+    /// Under Python, see [`stop_deleters`](super::stop_deleters).
     ///
     /// # Safety
     ///

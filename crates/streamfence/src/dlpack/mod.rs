@@ -6,6 +6,7 @@
 //! | our `__dlpack_device__()` | [`device`] |
 //! | our `__dlpack__(stream=s, max_version=v)` | [`Tensor::export`], or [`Tensor::export_legacy`] if `v` is absent or below 1 |
 //! | their `__dlpack__(stream=…)` | [`stream_argument`], then [`Tensor::import`] or [`Tensor::import_legacy`] |
+//! | `atexit` | [`stop_deleters`] |
 //!
 //! ```
 //! use streamfence::dlpack::{self, DataType, Tensor};
@@ -28,6 +29,7 @@
 //! hand the tensor over again to take turns.
 
 mod data_type;
+mod deleters;
 mod export;
 mod import;
 mod layout;
@@ -36,5 +38,6 @@ pub mod sys;
 mod tensor;
 
 pub use data_type::DataType;
+pub use deleters::stop_deleters;
 pub use platform::{device, stream_argument};
 pub use tensor::Tensor;
