@@ -17,6 +17,7 @@ scenarios![
     a_foreign_stream_waits_for_our_fence,
     a_failed_fence_gives_a_foreign_stream_its_error,
     handles_wait_for_the_issue_and_not_for_the_work,
+    a_shared_event_is_not_recorded_again,
     a_fence_on_a_shared_stream_does_not_wait_for_later_foreign_work,
     declared_foreign_work_orders_its_buffers_and_fences,
     giving_memory_back_leaves_the_marks_of_other_buffers_on_it,
@@ -321,4 +322,18 @@ fn a_cast_shares_the_memory_and_the_order_of_its_buffer(cx: &Context) -> Outcome
     }
     assert_fails(bytes.cast::<()>(), ErrorKind::InvalidArgument);
     Ok(())
+}
+
+fn a_shared_event_is_not_recorded_again(cx: &Context) -> Outcome {
+    let (ours, theirs) = pair(cx)?;
+    let [stream] = ours.streams();
+    let gate = ours.gate(&stream, Hold::Device)?;
+    let event = stream.fence().event(&ours.device)?.expect("the work is not done");
+    gate.open();
+    stream.synchronize()?;
+    let _later = ours.gate(&stream, Hold::Device)?;
+    stream.fence().issued().wait_sync()?;
+    // SAFETY: the callback keeps the event.
+    let adopted = unsafe { theirs.device.adopt_event(event.handle(), move || drop(event))? };
+    Ok(adopted.wait_timeout(patience())?)
 }

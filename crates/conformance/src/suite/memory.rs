@@ -11,6 +11,7 @@ scenarios![
     a_dropped_buffer_keeps_its_bytes_for_a_gated_reader,
     the_stream_that_uses_a_dropped_buffer_may_reuse_it_at_once,
     a_reused_buffer_inherits_the_uses,
+    the_rest_of_a_partly_reused_buffer_stays_held,
     memory_in_use_on_two_streams_goes_to_neither,
     held_work_behind_a_use_never_delays_reuse,
     one_huge_request_fails_alone,
@@ -172,6 +173,22 @@ fn a_reused_buffer_inherits_the_uses(cx: &Context) -> Outcome {
     Ok(())
 }
 
+fn the_rest_of_a_partly_reused_buffer_stays_held(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let ([reader, other], data) = (rig.streams(), random::<u32>(16 << 10));
+    let (mut copy, source) = (reader.alloc(data.len())?, reader.upload(&data)?);
+    reader.synchronize()?;
+    let gate = Gate::on_host(&reader)?;
+    reader.copy(&mut copy, &source)?;
+    drop(source);
+    let _front = reader.alloc::<u32>(1)?;
+    let _elsewhere = other.zeros::<u32>(data.len() / 2)?;
+    other.synchronize()?;
+    gate.open();
+    assert_holds(&reader, &copy, &data);
+    Ok(())
+}
+
 fn memory_in_use_on_two_streams_goes_to_neither(cx: &Context) -> Outcome {
     let rig = limited(cx)?;
     let [one, other] = rig.streams();
@@ -182,7 +199,11 @@ fn memory_in_use_on_two_streams_goes_to_neither(cx: &Context) -> Outcome {
     drop(buffer);
     assert_fails(one.alloc::<u8>(ALL), ErrorKind::OutOfMemory);
     assert_fails(other.alloc::<u8>(ALL), ErrorKind::OutOfMemory);
-    drop(gates);
+    let [first, second] = gates;
+    first.open();
+    one.synchronize()?;
+    assert_fails(one.alloc::<u8>(ALL), ErrorKind::OutOfMemory);
+    second.open();
     take_all(&rig.device.stream()?);
     Ok(())
 }

@@ -144,9 +144,11 @@ impl Drop for SharedStorage {
 }
 
 /// Takes the only reference to a record.
-fn recycle(record: Arc<Storage>) {
+fn recycle(mut record: Arc<Storage>) {
     // As in `Arc`'s own drop: whatever the other handles did comes first.
     fence(Acquire);
+    // ThreadSanitizer does not understand fences, and learns the same from this check.
+    debug_assert!(Arc::get_mut(&mut record).is_some());
     // SAFETY: no other reference exists, and none can be made.
     let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
     let Some((block, len, unfinished)) = storage.vacate() else { return };

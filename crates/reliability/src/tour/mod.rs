@@ -54,6 +54,7 @@ scenes![
     sharing::exports,
     sharing::imports,
     ranks::collectives,
+    ranks::abort,
     waiting::fences,
     waiting::failures,
     waiting::two_devices,

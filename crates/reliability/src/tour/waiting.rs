@@ -115,10 +115,8 @@ pub fn shutdown(set: &Set) -> Result<()> {
     let _gate = set.gate(&held)?;
     set.step(&held, &mut waiting, 1)?;
     let skipped = set.watch(held.fence());
-    let started = set.watch(busy.fence());
-    (0..3).try_for_each(|_| set.slow_step(&busy, &mut running))?;
-    set.watch(busy.download(&running.buffer)?.fence());
-    started.wait_sync()?;
+    (0..8).try_for_each(|_| set.slow_step(&busy, &mut running))?;
+    set.watch(busy.download(&running.buffer)?.fence()).issued().wait_sync()?;
     expect_error(set.rig.device.shutdown(Duration::ZERO), ErrorKind::Timeout)?;
     ensure!(skipped.is_complete().is_err(), "a fence outlasted the shutdown");
     Ok(())
