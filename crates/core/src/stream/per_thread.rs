@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 
 use super::crossing::Companions;
 use super::{Handle, Stream};
+use crate::helpers::Crew;
 use crate::process::Origin;
 use crate::server::{Lane, no_handles};
 use crate::{Device, Result, StreamOptions};
@@ -75,7 +76,11 @@ impl Device {
 }
 
 fn release() {
-    drop(CLAIMS.with_borrow_mut(|claims| mem::take(&mut **claims)));
+    let claims = CLAIMS.with_borrow_mut(|claims| mem::take(&mut **claims));
+    // Closing a lane sends on a channel, which asks for `thread::current`. That panics by now.
+    if claims.iter().any(|claim| claim.origin.is_here()) {
+        Crew::Server.spawn(move || drop(claims));
+    }
 }
 
 /// Returns whether [`release`] will run. A key's destructor runs after those of Rust's
