@@ -5,6 +5,7 @@ use std::mem;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use cudarc::driver::{
@@ -32,6 +33,7 @@ pub struct Driver {
     /// One for each of [`KERNELS`].
     pub kernels: Vec<CudaFunction>,
     inbox: Arc<Inbox>,
+    sleeps: bool,
 }
 
 impl Driver {
@@ -43,7 +45,7 @@ impl Driver {
         let module = context.load_module(Ptx::from_binary(image))?;
         let kernels =
             KERNELS.iter().map(|name| module.load_function(name)).collect::<Result<_, _>>()?;
-        Ok(Self { inbox: Arc::new(Inbox::new(&context)?), context, kernels })
+        Ok(Self { inbox: Arc::new(Inbox::new(&context)?), context, kernels, sleeps: false })
     }
 
     /// Without those events.
@@ -52,6 +54,11 @@ impl Driver {
         // SAFETY: a buffer changes streams only in `switch_stream`, which orders them.
         unsafe { driver.context.disable_event_tracking() };
         Ok(driver)
+    }
+
+    /// The same, but a wait sleeps on an event instead of spinning.
+    pub(crate) fn sleeping(info: &DeviceInfo) -> Result<Self> {
+        Ok(Self { sleeps: true, ..Self::untracked(info)? })
     }
 }
 
@@ -69,6 +76,10 @@ impl Contender for Driver {
             inbox: Arc::clone(&self.inbox),
             events: Vec::new(),
             graph: None,
+            alarm: self
+                .sleeps
+                .then(|| self.context.new_event(Some(CU_EVENT_BLOCKING_SYNC)))
+                .transpose()?,
         }))
     }
 
@@ -90,6 +101,7 @@ struct DriverLane {
     inbox: Arc<Inbox>,
     events: Vec<CudaEvent>,
     graph: Option<CudaGraph>,
+    alarm: Option<CudaEvent>,
 }
 
 // SAFETY: a CUDA graph may be used from any thread, by one at a time.
@@ -109,7 +121,8 @@ impl Lane for DriverLane {
     }
 
     fn wait(&mut self) -> Result<()> {
-        Ok(self.stream.synchronize()?)
+        let Some(alarm) = &self.alarm else { return Ok(self.stream.synchronize()?) };
+        Ok(alarm.record(&self.stream).and_then(|()| alarm.synchronize())?)
     }
 
     fn read(&mut self) -> Result<u32> {

@@ -43,13 +43,15 @@ pub fn all(info: &DeviceInfo, quick: bool) -> Vec<Scenario> {
         rates::all(),
         caller::all(),
         latency::all(quick),
-        scaling::all(),
+        scaling::of_fences_and_buffers(),
         two_cores::all(is_cpu),
         memory::all(quick),
         saxpy::all(is_cpu, quick),
         tracing::all(),
         cache::all(),
         first_result::all(),
+        // Last, because after a thousand streams the driver's waits stay several times slower.
+        scaling::of_streams(),
     ];
     groups.into_iter().flatten().collect()
 }

@@ -118,11 +118,12 @@ fn relay() -> Scenario {
 /// the number lies, so each round visits several lanes.
 fn graph_replay() -> Scenario {
     Scenario::new("graph replay", Unit::PerSecond, |seat| {
-        let steps = steps(Kernels::Random, 256, 0);
+        let (steps, quick) =
+            (steps(Kernels::Random, 256, 0), seat.quick || seat.info.backend == "cpu");
         let recorded = |_| seat.lane().and_then(|mut lane| lane.record(&steps).map(|()| lane));
-        let mut lanes = (0..12).map(recorded).collect::<Result<Vec<_>>>()?;
+        let mut lanes = (0..6).map(recorded).collect::<Result<Vec<_>>>()?;
         Ok(move |round: Round| {
-            let (replays, mut time) = (16 * round.size, 0.0);
+            let (replays, mut time) = (if quick { 2 } else { 128 } * round.size, 0.0);
             let all = steps.repeat(replays);
             for lane in &mut lanes {
                 time += seconds(|| {

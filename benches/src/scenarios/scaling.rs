@@ -8,13 +8,17 @@ use crate::report::Unit;
 use crate::scenario::{Round, Scenario, seconds};
 use crate::workload::{Kernels, steps};
 
-pub fn all() -> Vec<Scenario> {
+pub fn of_fences_and_buffers() -> Vec<Scenario> {
     let fences = |open| fences(open).goals([Goal::speed(1.0, DRIVER)]);
-    let series = [
-        Vec::from([10, 100, 1_000].map(streams)),
-        Vec::from([256, 2_560].map(fences)),
-        Vec::from([1_000, 10_000].map(buffers)),
-    ];
+    tenfold([Vec::from([256, 2_560].map(fences)), Vec::from([1_000, 10_000].map(buffers))])
+}
+
+pub fn of_streams() -> Vec<Scenario> {
+    tenfold([Vec::from([10, 100, 1_000].map(streams))])
+}
+
+/// Holds each scenario of a series to the one before.
+fn tenfold(series: impl IntoIterator<Item = Vec<Scenario>>) -> Vec<Scenario> {
     let mut all: Vec<Scenario> = Vec::new();
     for series in series {
         let mut tenth = None;

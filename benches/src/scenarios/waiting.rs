@@ -6,12 +6,13 @@ use std::time::Duration;
 use anyhow::Result;
 use cpu_time::ProcessTime;
 
-use crate::contenders::{CUBECL, skip};
+use crate::contenders::driver::Driver;
+use crate::contenders::{CUBECL, Contender, skip};
 use crate::goal::Goal;
 use crate::report::Unit;
 use crate::scenario::{Pace, Round, Scenario, seconds};
 use crate::seat::Seat;
-use crate::workload::{Kernels, Step, steps};
+use crate::workload::{Checked, Kernels, Step, steps};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -69,9 +70,8 @@ fn idle() -> Scenario {
 
 /// How much longer than its kernel a launch and wait takes. That includes the launch.
 fn wake_up(name: &str, short_waits: usize) -> Scenario {
-    let scenario = Scenario::new(name, Unit::Seconds, move |seat| {
-        let mut lane = seat.lane()?;
-        Ok(move |round: Round| {
+    let trial = move |mut lane: Checked| {
+        move |round: Round| {
             // The last of these leaves the server awake, so that the launch itself is quick.
             let mut steps = match short_waits {
                 0 => vec![Step::linger(Duration::from_millis(2))],
@@ -84,7 +84,15 @@ fn wake_up(name: &str, short_waits: usize) -> Scenario {
             let time = seconds(|| lane.launch(long).and_then(|()| lane.wait()))?;
             steps.push(long);
             lane.check(&steps).map(|()| vec![(time - length.as_secs_f64()).max(0.0)])
-        })
-    });
-    scenario.pace(Pace::Growing(1, 1)).goals([Goal::AtMost(200e-6)])
+        }
+    };
+    // What one sleeping thread pays on this machine, which is the least that we could.
+    let floor = move |seat: &Seat| match seat.info.backend.as_str() {
+        "cuda" => Ok(trial(Checked::new(Driver::sleeping(&seat.info)?.lane()?))),
+        _ => skip("it needs CUDA"),
+    };
+    Scenario::new(name, Unit::Seconds, move |seat| seat.lane().map(trial))
+        .baseline("driver, asleep", floor)
+        .pace(Pace::Growing(1, 1))
+        .goals([Goal::AtMost(200e-6)])
 }
