@@ -115,6 +115,10 @@ entry_points! {
             node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
             launch: *const CUDA_KERNEL_NODE_PARAMS,
         );
+        fn cuGraphAddEventRecordNode(
+            node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+            event: CUevent,
+        );
         fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
         fn cuGraphExecKernelNodeSetParams_v2(
             executable: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS,

@@ -2,7 +2,9 @@
 
 use streamfence_core::Result;
 use streamfence_core::backend::support::with_chain_nodes;
-use streamfence_core::backend::{Chains, Graphs, Launch, RawChain, RawGraph, RawStream, Work};
+use streamfence_core::backend::{
+    Chains, Graphs, Launch, RawChain, RawEvent, RawGraph, RawStream, Work,
+};
 
 use crate::device::Context;
 
@@ -12,6 +14,18 @@ unsafe impl Chains for Context {
         // SAFETY: the caller's launches are valid.
         let graph = with_chain_nodes(launches, |nodes| unsafe { self.create_graph(nodes) })?;
         Ok(RawChain(graph.0))
+    }
+
+    unsafe fn create_chain_with_events(
+        &self,
+        launches: &[Launch<'_>],
+        events: &[RawEvent],
+    ) -> Result<Option<RawChain>> {
+        // SAFETY: the caller's launches are valid, and its events outlive the chain.
+        let graph = with_chain_nodes(launches, |nodes| unsafe {
+            self.create_graph_with_events(nodes, events)
+        })?;
+        Ok(Some(RawChain(graph.0)))
     }
 
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {

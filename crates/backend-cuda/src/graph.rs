@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 use streamfence_core::Result;
 use streamfence_core::backend::support::written;
 use streamfence_core::backend::{
-    DevicePtr, GraphNode, Graphs, Launch, Pattern, RawGraph, RawStream, Work,
+    DevicePtr, GraphNode, Graphs, Launch, Pattern, RawEvent, RawGraph, RawStream, Work,
 };
 
 use crate::api::Api;
@@ -73,16 +73,17 @@ fn fill_node(to: DevicePtr, pattern: Pattern, count: usize) -> CUDA_MEMSET_NODE_
     }
 }
 
-/// Fills an empty graph and instantiates it.
+/// Fills an empty graph and instantiates it. A node that has an event is followed by its record.
 unsafe fn build(
     api: &Api,
     context: CUcontext,
     template: CUgraph,
     described: &[GraphNode<'_>],
+    events: &[RawEvent],
 ) -> Result<Graph, Status> {
-    let mut nodes = Vec::with_capacity(described.len());
+    let (mut nodes, mut ends) = (Vec::with_capacity(described.len()), Vec::new());
     for node in described {
-        let after: Vec<CUgraphNode> = node.after.iter().map(|&index| nodes[index]).collect();
+        let after: Vec<CUgraphNode> = node.after.iter().map(|&index| ends[index]).collect();
         let (count, after) = (after.len(), after.first().map_or(ptr::null(), |_| after.as_ptr()));
         // SAFETY: the caller's graph, kernels and memory are live, and the driver copies the rest.
         nodes.push(unsafe {
@@ -115,22 +116,44 @@ unsafe fn build(
                 _ => Err(Status::UNKNOWN_WORK),
             })
         }?);
+        let last = nodes[ends.len()];
+        ends.push(match events.get(ends.len()) {
+            // SAFETY: the caller's event is live.
+            Some(event) => unsafe {
+                written(|at| api.cuGraphAddEventRecordNode(at, template, &last, 1, event.as_ptr()))
+            }?,
+            None => last,
+        });
     }
     // SAFETY: the driver writes a handle.
     let executable = unsafe { written(|at| api.cuGraphInstantiateWithFlags(at, template, 0)) }?;
     Ok(Graph { template, nodes, executable })
 }
 
-// SAFETY: the nodes get the caller's edges, and CUDA applies an update only to later launches.
-unsafe impl Graphs for Context {
-    unsafe fn create_graph(&self, nodes: &[GraphNode<'_>]) -> Result<RawGraph> {
+impl Context {
+    /// # Safety
+    ///
+    /// As for `create_graph`, and the events outlive the graph.
+    pub(crate) unsafe fn create_graph_with_events(
+        &self,
+        nodes: &[GraphNode<'_>],
+        events: &[RawEvent],
+    ) -> Result<RawGraph> {
         // SAFETY: the caller's nodes are valid, and nobody else has seen the template.
         let graph = self.with(|api| unsafe {
             let template = written(|graph| api.cuGraphCreate(graph, 0))?;
-            build(api, self.handle, template, nodes)
+            build(api, self.handle, template, nodes, events)
                 .inspect_err(|_| _ = api.cuGraphDestroy(template))
         })?;
         Ok(RawGraph::from_ptr(Box::into_raw(Box::new(graph))))
+    }
+}
+
+// SAFETY: the nodes get the caller's edges, and CUDA applies an update only to later launches.
+unsafe impl Graphs for Context {
+    unsafe fn create_graph(&self, nodes: &[GraphNode<'_>]) -> Result<RawGraph> {
+        // SAFETY: the caller's nodes are valid.
+        unsafe { self.create_graph_with_events(nodes, &[]) }
     }
 
     #[inline]

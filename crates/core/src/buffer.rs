@@ -73,7 +73,7 @@ impl<T: Pod> Buffer<T> {
     pub(crate) fn allocate(device: &Device, lane: &Lane, len: usize) -> Result<Self> {
         device.server().health()?;
         let bytes = size_of_elements::<T>(len)?;
-        let (storage, region) = SharedStorage::allocate(device, lane.id, bytes)?;
+        let (storage, region) = SharedStorage::allocate(device, lane, bytes)?;
         Ok(Self { storage, region, len, element: PhantomData })
     }
 

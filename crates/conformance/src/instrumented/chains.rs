@@ -1,6 +1,6 @@
 //! Chain graphs, forwarded where the wrapped back end has them.
 
-use streamfence_core::backend::{Chains, ComputeBackend, Launch, RawChain, RawStream};
+use streamfence_core::backend::{Chains, ComputeBackend, Launch, RawChain, RawEvent, RawStream};
 use streamfence_core::{Error, ErrorKind, Result};
 
 use super::forward::translate;
@@ -26,6 +26,26 @@ unsafe impl<B: ComputeBackend> Chains for Instrumented<B> {
         Ok(RawChain(self.ledger(|l| l.add(Object::Chain, chain.0, |entry| entry.nodes = nodes))))
     }
 
+    unsafe fn create_chain_with_events(
+        &self,
+        launches: &[Launch<'_>],
+        events: &[RawEvent],
+    ) -> Result<Option<RawChain>> {
+        let (translated, inner): (Vec<_>, Vec<_>) = self.enter(Call::CreateChain, |ledger| {
+            let launches =
+                launches.iter().map(|&l| translate(ledger, l)).collect::<Checked<_>>()?;
+            let events = events.iter().map(|e| Ok(RawEvent(ledger.get(Object::Event, e.0)?.inner)));
+            Ok((launches, events.collect::<Checked<_>>()?))
+        })?;
+        // SAFETY: the kernels and events are live, and our caller vouches for the rest.
+        let chain = unsafe { self.inner_chains()?.create_chain_with_events(&translated, &inner)? };
+        let describe = |entry: &mut super::ledger::Entry| {
+            entry.nodes = launches.iter().map(|launch| launch.kernel.0).collect();
+            entry.events = events.iter().map(|event| event.0).collect();
+        };
+        Ok(chain.map(|chain| RawChain(self.ledger(|l| l.add(Object::Chain, chain.0, describe)))))
+    }
+
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
         let (inner, translated) = self.enter(Call::RewriteNode, |ledger| {
             let translated = translate(ledger, launch)?;
@@ -47,7 +67,14 @@ unsafe impl<B: ComputeBackend> Chains for Instrumented<B> {
         let chains = self.inner_chains()?;
         let check = |ledger: &mut Ledger| ledger.whole_chain(chain.0).map(RawChain);
         // SAFETY: the stream, the chain and its kernels are live.
-        self.queue(Call::LaunchChain, stream, check, |s, c| unsafe { chains.launch_chain(s, c) })
+        self.queue(Call::LaunchChain, stream, check, |s, c| unsafe { chains.launch_chain(s, c) })?;
+        self.ledger(|ledger| {
+            let events = ledger.get(Object::Chain, chain.0).map(|entry| entry.events.clone());
+            for event in events.unwrap_or_default() {
+                let _ = ledger.get(Object::Event, event).map(|entry| entry.recorded = true);
+            }
+        });
+        Ok(())
     }
 
     unsafe fn destroy_chain(&self, chain: RawChain) -> Result<()> {

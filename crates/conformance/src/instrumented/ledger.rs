@@ -24,6 +24,8 @@ pub(super) struct Entry {
     pub(super) place: (usize, usize),
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,
+    /// The events that a chain records.
+    pub(super) events: Vec<u64>,
     /// What each node of a graph needs.
     pub(super) needs: Vec<super::graphs::Needs>,
 }
@@ -76,6 +78,7 @@ impl Ledger {
             adopted: false,
             place: (0, 0),
             nodes: Vec::new(),
+            events: Vec::new(),
             needs: Vec::new(),
         };
         describe(&mut entry);
@@ -95,10 +98,12 @@ impl Ledger {
         if event.recorded { Ok(event) } else { Err(format!("Event {id} was never recorded")) }
     }
 
-    /// A chain's inner handle, if all its kernels are still loaded.
+    /// A chain's inner handle, if all its kernels are still loaded and its events live.
     pub(super) fn whole_chain(&mut self, id: u64) -> Checked<u64> {
         let inner = self.get(Object::Chain, id)?.inner;
         self.entries[&id].nodes.iter().try_for_each(|&kernel| self.kernel(kernel).map(drop))?;
+        let events = self.entries[&id].events.clone();
+        events.into_iter().try_for_each(|event| self.get(Object::Event, event).map(drop))?;
         Ok(inner)
     }
 

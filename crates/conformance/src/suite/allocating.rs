@@ -5,6 +5,7 @@ use std::pin::pin;
 use crate::support::prelude::*;
 
 scenarios![
+    threads_that_crowd_the_pool_keep_their_bytes_and_its_figures,
     the_figures_tell_of_memory_in_flight,
     a_waiting_allocation_gets_memory_when_its_work_is_done,
     a_waiting_allocation_takes_a_buffer_dropped_meanwhile,
@@ -133,5 +134,31 @@ fn clones_dropped_at_once_free_their_memory_once(cx: &Context) -> Outcome {
         });
         assert_eq!((rig.device.memory().in_use, rig.device.memory().buffers), (0, 0));
     }
+    Ok(())
+}
+
+fn threads_that_crowd_the_pool_keep_their_bytes_and_its_figures(cx: &Context) -> Outcome {
+    const ROUNDS: u64 = 400;
+    let rig = cx.open_with(Config::default().memory_limit(16 * MIB))?;
+    let streams = rig.streams::<4>();
+    in_parallel(streams.len(), |thread| {
+        let (stream, neighbour) = (&streams[thread], &streams[(thread + 1) % streams.len()]);
+        let mut reads = Vec::new();
+        for round in 0..ROUNDS as u32 {
+            (0..50).try_for_each(|_| stream.alloc::<u32>(LEN).map(drop))?;
+            let (buffer, value) = (stream.alloc(LEN)?, round << 8 | thread as u32);
+            rig.set(stream, &buffer, value)?;
+            let reader = if round % 4 == 0 { neighbour } else { stream };
+            reads.push((reader.download(&buffer)?, value));
+        }
+        for (read, value) in reads {
+            assert_same(&read.wait_sync()?, &[value; LEN]);
+        }
+        Ok(())
+    });
+    // No stream may be keeping a block to itself.
+    drop(streams[0].alloc::<u8>(16 * MIB)?);
+    let memory = rig.device.memory();
+    assert_eq!((memory.in_use, memory.buffers, memory.allocations), (0, 0, 4 * ROUNDS * 51 + 1));
     Ok(())
 }

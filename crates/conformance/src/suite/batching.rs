@@ -14,6 +14,8 @@ scenarios![
     many_threads_and_streams_give_the_same_result,
     a_refused_chain_call_falls_back_to_plain_launches,
     a_lone_launch_goes_out_alone,
+    a_fence_inside_a_batch_is_neither_early_nor_late,
+    streams_that_take_turns_keep_their_order,
 ];
 
 const SMALL: [Op; 3] = [Op::A, Op::B, Op::C];
@@ -188,5 +190,48 @@ fn a_lone_launch_goes_out_alone(cx: &Context) -> Outcome {
     }
     let stats = rig.device.stats();
     assert_eq!((stats.launches, stats.batched_launches, stats.batches), (50, 0, 0));
+    Ok(())
+}
+
+fn a_fence_inside_a_batch_is_neither_early_nor_late(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [stream, follower] = rig.streams();
+    rig.warm_up(&follower)?;
+    let start = random(LEN);
+    let mut data = stream.upload(&start)?;
+    // Later rounds reuse chains whose events have completed before.
+    for round in 0..6 {
+        let (backlog, mut fences) = (Gate::on_host(&stream)?, Vec::new());
+        let mut step = |key| rig.step(&stream, &mut data, key).map(|()| stream.fence());
+        let keys = 200 * round..200 * (round + 1);
+        keys.clone()
+            .take(165 + round as usize)
+            .try_for_each(|key| step(key).map(|f| fences.push(f)))?;
+        let (held, before) = (rig.queue_gate(&stream)?, fences.len());
+        keys.skip(before).try_for_each(|key| step(key).map(|fence| fences.push(fence)))?;
+        fences[before].wait_async(&follower)?;
+        backlog.open();
+        fences[before - 1].wait_sync()?;
+        assert_pending(&Fence::any(fences[before..].iter().cloned().chain([follower.fence()])));
+        held.open();
+        Fence::all(fences).wait_sync()?;
+    }
+    assert_holds(&follower, &data, &stepped(&start, 0..1200));
+    if rig.device.stats().batches == 0 {
+        return skip("the back end's chains record no events");
+    }
+    Ok(())
+}
+
+fn streams_that_take_turns_keep_their_order(cx: &Context) -> Outcome {
+    let rig = cx.open_with(Config::default().threads(4))?;
+    let (streams, start) = (rig.streams::<2>(), random(LEN));
+    let mut data = streams[0].upload(&start)?;
+    let gate = Gate::on_host(&streams[0])?;
+    // Short turns put both on one thread, and the long ones between part them again.
+    let turn = |key: u32| if (key / 100).is_multiple_of(2) { key } else { key / 20 } as usize % 2;
+    (0..700).try_for_each(|key| rig.step(&streams[turn(key)], &mut data, key))?;
+    gate.open();
+    assert_holds(&streams[0], &data, &stepped(&start, 0..700));
     Ok(())
 }

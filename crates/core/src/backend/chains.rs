@@ -1,6 +1,6 @@
 //! The capability behind automatic batching.
 
-use super::{Launch, RawChain, RawStream};
+use super::{Launch, RawChain, RawEvent, RawStream};
 use crate::Result;
 
 /// Graphs of kernels that run one after another, and whose nodes can be rewritten.
@@ -16,6 +16,18 @@ use crate::Result;
 pub unsafe trait Chains: Send + Sync {
     /// Builds a chain with a node for each launch.
     unsafe fn create_chain(&self, launches: &[Launch<'_>]) -> Result<RawChain>;
+
+    /// Builds a chain that also records an event behind each launch, or gives none if the driver has
+    /// no such chains. Each launch of it does to each event what `record_event` would there. The
+    /// events are [`Polled`](super::EventKind::Polled), and outlive the chain.
+    unsafe fn create_chain_with_events(
+        &self,
+        launches: &[Launch<'_>],
+        events: &[RawEvent],
+    ) -> Result<Option<RawChain>> {
+        let _ = (launches, events);
+        Ok(None)
+    }
 
     /// Replaces one node's kernel, shape and arguments. Launches of the chain that are still in
     /// flight are neither changed nor waited for.

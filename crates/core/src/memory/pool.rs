@@ -11,7 +11,7 @@ pub(crate) use growth::Source;
 
 use super::blocks::{BlockId, Blocks, Taken};
 use super::storage::Spares;
-use super::{Marks, MemoryStats, Points, Timeline};
+use super::{Marks, MemoryStats, Points, Shelf, Timeline};
 use crate::backend::ALIGNMENT;
 use crate::native::Driver;
 use crate::server::Lane;
@@ -35,6 +35,9 @@ pub(super) struct State<T> {
     /// Resolves at the next release, if an allocation is waiting.
     released: Option<Fence>,
     pub(super) spares: Spares,
+    /// Whether a thread has found the lock taken since a shelf was last offered.
+    is_crowded: bool,
+    shelves: Vec<Arc<Shelf<T>>>,
 }
 
 /// Memory for one buffer, and the pool's lock, under which the caller finishes making that.
@@ -65,24 +68,61 @@ impl<T: Timeline> State<T> {
         self.blocks.release(id, uses);
         self.released.take()
     }
+
+    /// Opens a shelf if the lock is crowded, unless an allocation waits for the next release.
+    #[inline]
+    pub(super) fn offer(&mut self, shelf: &Arc<Shelf<T>>) {
+        if mem::take(&mut self.is_crowded) && self.released.is_none() && !shelf.is_open() {
+            shelf.open();
+            self.shelves.push(Arc::clone(shelf));
+        }
+    }
+
+    /// Closes the shelves of one stream, or of all. The caller has a handle to the device.
+    pub(super) fn close_shelves(&mut self, stream: Option<u64>) {
+        for shelf in self.shelves.extract_if(.., |shelf| stream.is_none_or(|s| s == shelf.stream)) {
+            let (items, taken) = shelf.close();
+            self.stats.allocations += taken;
+            for item in items {
+                self.stats.in_use -= item.whole.bytes;
+                self.stats.buffers -= 1;
+                self.blocks.release(item.block, item.uses);
+            }
+        }
+    }
 }
 
 impl<T: Timeline, S: Source> Pool<T, S> {
     pub(crate) fn new(source: S, limit: usize) -> Self {
         let (blocks, spares) = Default::default();
         let stats = MemoryStats { limit, ..MemoryStats::default() };
-        let state = Mutex::new(State { blocks, stats, released: None, spares });
+        let state = Mutex::new(State {
+            blocks,
+            stats,
+            released: None,
+            spares,
+            is_crowded: false,
+            shelves: Vec::new(),
+        });
         Self { source, limit, marks: Marks::default(), state, segments: Mutex::default() }
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
-        let state = self.reclaimed();
+        let state = self.gathered();
         MemoryStats { pending: state.blocks.held_bytes(), ..state.stats }
     }
 
     #[inline]
     pub(super) fn lock(&self) -> MutexGuard<'_, State<T>> {
-        self.state.lock()
+        // Shelves would only multiply loom's runs.
+        if cfg!(streamfence_loom) {
+            return self.state.lock();
+        }
+        self.state.try_lock().unwrap_or_else(|| {
+            let mut state = self.state.lock();
+            state.is_crowded = true;
+            state
+        })
     }
 
     /// Gives memory for use on `stream`. There is at least one byte.
@@ -118,6 +158,14 @@ impl<T: Timeline, S: Source> Pool<T, S> {
         let taken = state.blocks.search(len as u64, stream)?;
         state.count(len);
         Some((taken, state))
+    }
+
+    /// Like [`reclaimed`](Self::reclaimed), with no block on a shelf either.
+    fn gathered(&self) -> MutexGuard<'_, State<T>> {
+        let mut state = self.lock();
+        state.close_shelves(None);
+        state.blocks.reclaim(|range| self.marks.clear(range));
+        state
     }
 
     /// The state, with no block held by work that has finished.

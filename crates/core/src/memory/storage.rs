@@ -9,7 +9,8 @@ use std::sync::atomic::{Ordering::Acquire, fence};
 use std::sync::{Arc, Weak};
 
 use super::blocks::{BlockId, Taken};
-use super::{Points, Pool, Region, Uses, adopted};
+use super::shelf::{Item, LARGEST};
+use super::{Points, Pool, Region, Shelf, Uses, adopted};
 use crate::backend::{ALIGNMENT, DevicePtr};
 use crate::ipc::Block;
 use crate::native::AdoptedMemory;
@@ -28,6 +29,8 @@ pub(crate) struct Storage {
     block: BlockId,
     /// With the padding, since the next buffer at this address may reach into it. Empty in a spare.
     whole: Region,
+    /// Of the stream that allocated it, if that was open then.
+    shelf: Option<Arc<Shelf<Lane>>>,
     /// Present if the memory is not the pool's, with the buffer's number.
     adopted: Option<Box<(AdoptedMemory, u64)>>,
     /// Present if other processes may have the memory too.
@@ -64,8 +67,10 @@ impl Pool {
         self.lock().spares.streams += 1;
     }
 
-    pub(crate) fn remove_stream(&self) {
+    pub(crate) fn remove_stream(&self, stream: u64) {
         let mut state = self.lock();
+        // Its records hold the device.
+        state.close_shelves(Some(stream));
         state.spares.streams -= 1;
         let records = (state.spares.streams == 0).then(|| mem::take(&mut state.spares.records));
         drop(state);
@@ -81,26 +86,45 @@ impl SharedStorage {
     }
 
     #[inline]
-    pub(crate) fn allocate(device: &Device, stream: u64, bytes: usize) -> Result<(Self, Region)> {
+    pub(crate) fn allocate(device: &Device, lane: &Lane, bytes: usize) -> Result<(Self, Region)> {
         let mut region = Region { address: DevicePtr(0), bytes, owner: 0 };
         if bytes == 0 {
             return Ok((Self(ManuallyDrop::new(Storage::empty(device))), region));
         }
-        let (taken, mut state) = device.server().pool.allocate(bytes, stream)?;
+        let is_shelved = bytes <= LARGEST && lane.shelf.is_open();
+        if is_shelved && let Some(item) = lane.shelf.take(bytes.next_multiple_of(ALIGNMENT)) {
+            let region = Region { bytes, ..item.whole };
+            return Ok((Self::occupy(item, |_| ()), region));
+        }
+        let (taken, mut state) = device.server().pool.allocate(bytes, lane.id)?;
+        // A trace follows the pool's own figures.
+        if !device.server().journal.is_on() {
+            state.offer(&lane.shelf);
+        }
         let Taken { id, address, inherited } = taken;
         (region.address, region.owner) = (DevicePtr(address), state.serial());
         let spare = state.spares.records.pop();
         device.server().trace_memory(&state.stats);
         drop(state);
         let record = spare.unwrap_or_else(|| Storage::empty(device));
-        // SAFETY: a new or spare record has no other reference.
-        let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
-        storage.block = id;
-        storage.whole = Region { bytes: bytes.next_multiple_of(ALIGNMENT), ..region };
-        if !inherited.is_empty() {
-            *storage.uses.get_mut() = Uses::inheriting(storage.whole.range(), inherited);
+        let whole = Region { bytes: bytes.next_multiple_of(ALIGNMENT), ..region };
+        let item = Item { block: id, whole, uses: inherited, record };
+        Ok((
+            Self::occupy(item, |shelf| *shelf = is_shelved.then(|| Arc::clone(&lane.shelf))),
+            region,
+        ))
+    }
+
+    #[inline]
+    fn occupy(item: Item<Lane>, set_shelf: impl FnOnce(&mut Option<Arc<Shelf<Lane>>>)) -> Self {
+        // SAFETY: a new, spare or shelved record has no other reference.
+        let storage = unsafe { &mut *Arc::as_ptr(&item.record).cast_mut() };
+        (storage.block, storage.whole) = (item.block, item.whole);
+        set_shelf(&mut storage.shelf);
+        if !item.uses.is_empty() {
+            *storage.uses.get_mut() = Uses::inheriting(item.whole.range(), item.uses);
         }
-        Ok((Self(ManuallyDrop::new(record)), region))
+        Self(ManuallyDrop::new(item.record))
     }
 
     pub(crate) fn adopt(device: &Device, memory: AdoptedMemory) -> (Self, Region) {
@@ -151,12 +175,21 @@ fn recycle(mut record: Arc<Storage>) {
     debug_assert!(Arc::get_mut(&mut record).is_some());
     // SAFETY: no other reference exists, and none can be made.
     let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
-    let Some((block, len, unfinished)) = storage.vacate() else { return };
+    let whole = storage.whole;
+    let Some((block, _, uses)) = storage.vacate() else { return };
+    let is_own =
+        |shelf: &&Arc<Shelf<_>>| uses.iter().all(|point| point.timeline.id == shelf.stream);
+    let shelf = storage.shelf.as_ref().filter(is_own).cloned();
+    let mut left = Some(Item { block, whole, uses, record });
+    if let Some(shelf) = shelf {
+        left = left.and_then(|item| shelf.put(item));
+    }
+    let Some(Item { block, whole, uses, record }) = left else { return };
     // SAFETY: the record keeps the server alive. Once it is a spare, a stream does, and that stream
     // cannot go before the lock is released.
-    let server = unsafe { &*Arc::as_ptr(storage.device.server()) };
+    let server = unsafe { &*Arc::as_ptr(record.device.server()) };
     let mut state = server.pool.lock();
-    let awaited = state.release(block, len, unfinished);
+    let awaited = state.release(block, whole.bytes, uses);
     server.trace_memory(&state.stats);
     if state.spares.streams > 0 && (0..MAX_SPARES).contains(&state.spares.records.len()) {
         state.spares.records.push(record);
@@ -171,6 +204,7 @@ impl Storage {
             uses: Mutex::new(Uses::inheriting(0..0, Points::default())),
             block: BlockId::default(),
             whole: Region { address: DevicePtr(0), bytes: 0, owner: 0 },
+            shelf: None,
             adopted: None,
             shared: None,
             device: device.clone(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Driver, NativeStream};
+use super::{Driver, Event, NativeStream};
 use crate::backend::{Chains, ComputeBackend, Launch, RawChain};
 use crate::{Error, ErrorKind, Result};
 
@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Chain {
     driver: Arc<Driver>,
     raw: RawChain,
+    /// One behind each node, or none.
+    pub(crate) events: Vec<Arc<Event>>,
 }
 
 fn chains(backend: &dyn ComputeBackend) -> Result<&dyn Chains> {
@@ -20,7 +22,19 @@ impl Chain {
     pub(crate) fn new(driver: &Arc<Driver>, launches: &[Launch<'_>]) -> Result<Self> {
         // SAFETY: the launches are as for `NativeStream::launch`.
         let raw = driver.call(|backend| unsafe { chains(backend)?.create_chain(launches) })?;
-        Ok(Self { driver: Arc::clone(driver), raw })
+        Ok(Self { driver: Arc::clone(driver), raw, events: Vec::new() })
+    }
+
+    pub(crate) fn with_events(
+        driver: &Arc<Driver>,
+        launches: &[Launch<'_>],
+        events: Vec<Arc<Event>>,
+    ) -> Result<Option<Self>> {
+        let raw: Vec<_> = events.iter().map(|event| event.raw).collect();
+        // SAFETY: as for `new`, and the chain keeps the events.
+        let raw =
+            driver.call(|b| unsafe { chains(b)?.create_chain_with_events(launches, &raw) })?;
+        Ok(raw.map(|raw| Self { driver: Arc::clone(driver), raw, events }))
     }
 
     /// There must be a launch for each node.

@@ -4,6 +4,8 @@
 //! stream has chains whose lengths are powers of two, and a few of each length for sequences of
 //! kernels that come round again.
 
+mod fenced;
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,6 +14,8 @@ use super::flight::Flight;
 use crate::Result;
 use crate::backend::{Launch, RawKernel};
 use crate::native::Chain;
+use fenced::FencedChains;
+pub(super) use fenced::LENGTH as FENCED_LENGTH;
 
 const SHORTEST: usize = if cfg!(streamfence_loom) { 2 } else { 4 };
 pub(super) const LONGEST: usize = 128;
@@ -38,6 +42,7 @@ impl Cached {
 #[derive(Default)]
 pub(super) struct Batcher {
     chains: Vec<Cached>,
+    fenced: FencedChains,
     credit: usize,
     penalty: usize,
     /// Hashes of the last sequences that no chain matched.
@@ -47,9 +52,11 @@ pub(super) struct Batcher {
 impl Batcher {
     /// Launches the start of `run` as a chain, and returns how many launches that was. With zero,
     /// the first goes out alone, which also finds the one to blame if the driver refuses a chain.
+    /// If `is_fenced`, there may be a fence behind any of them.
     pub(super) fn pour(
         &mut self,
         run: &[Launch<'_>],
+        is_fenced: bool,
         flight: &mut Flight,
         counters: &Counters,
     ) -> Result<usize> {
@@ -57,27 +64,45 @@ impl Batcher {
             self.penalty -= 1;
             return Ok(0);
         }
+        let poured =
+            if is_fenced { self.pour_fenced(run, flight) } else { self.pour_plain(run, flight) };
+        match poured {
+            Ok(0) => Ok(0),
+            Ok(len) => {
+                counters.batches.fetch_add(1, Relaxed);
+                counters.batched_launches.fetch_add(len as u64, Relaxed);
+                Ok(len)
+            }
+            Err(error) => {
+                flight.stream().driver().lost.is_complete()?;
+                counters.refused_batches.fetch_add(1, Relaxed);
+                crate::report::chain_refused(run.len(), &error);
+                self.penalty = PENALTY;
+                Ok(0)
+            }
+        }
+    }
+
+    fn pour_fenced(&mut self, run: &[Launch<'_>], flight: &mut Flight) -> Result<usize> {
+        let fits =
+            run.len() == FENCED_LENGTH && run.iter().all(|launch| Flight::weight(launch) <= 2);
+        Ok(if fits && self.fenced.launch(run, flight)? { run.len() } else { 0 })
+    }
+
+    fn pour_plain(&mut self, run: &[Launch<'_>], flight: &mut Flight) -> Result<usize> {
         let len = self.length_for(run);
         if run.len() >= SHORTEST {
             self.credit = MAX_CREDIT.min(self.credit + len.max(1));
         }
-        if len == 0 {
-            return Ok(0);
-        }
-        if let Err(error) = self.launch(&run[..len], flight) {
-            flight.stream().driver().lost.is_complete()?;
-            counters.refused_batches.fetch_add(1, Relaxed);
-            crate::report::chain_refused(len, &error);
-            self.penalty = PENALTY;
-            return Ok(0);
-        }
-        counters.batches.fetch_add(1, Relaxed);
-        counters.batched_launches.fetch_add(len as u64, Relaxed);
-        Ok(len)
+        if len == 0 { Ok(0) } else { self.launch(&run[..len], flight).map(|()| len) }
     }
 
     pub(super) fn take_chains(&mut self) -> Vec<Chain> {
-        self.chains.drain(..).map(|cached| cached.chain).collect()
+        self.chains
+            .drain(..)
+            .map(|cached| cached.chain)
+            .chain(self.fenced.chains.drain(..))
+            .collect()
     }
 
     /// The longest chain for the start of `run` that exists or can be paid for.

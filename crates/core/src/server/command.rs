@@ -57,8 +57,9 @@ pub(crate) enum Op {
     /// Waits for a fence, and shares its failure.
     Wait(Fence),
     /// Orders the next command behind another stream's use of its buffers. Failure does not travel
-    /// this way. It is part of that command, so it has no number and needs no room.
-    Follow(Fence),
+    /// this way. It is part of that command, so it has no number and needs no room. The number is
+    /// the other stream's.
+    Follow(Fence, u64),
     /// Clears the stream's failure, and reports it through the fence.
     Recover(Fence),
     /// Clears a companion's failure, which its own stream has heard of.
@@ -96,7 +97,7 @@ impl Op {
             self,
             Self::Task(_)
                 | Self::Wait(_)
-                | Self::Follow(_)
+                | Self::Follow(..)
                 | Self::Recover(_)
                 | Self::Mark(..)
                 | Self::Lend(_)
@@ -124,7 +125,7 @@ impl Op {
             | Self::Forget
             | Self::Task(_)
             | Self::Wait(_)
-            | Self::Follow(_)
+            | Self::Follow(..)
             | Self::Recover(_)
             | Self::Mark(..) => (None, None, None),
         };

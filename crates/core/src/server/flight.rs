@@ -44,6 +44,8 @@ const SPARE_LANDINGS: usize = 3;
 pub(super) const QUICK_COPY: usize = 64 << 10;
 /// After this many legs in a row that nobody slept on, the stream gets the cheaper kind of event.
 const QUICK_STREAK: u32 = 16;
+/// How far ahead one query looks.
+const MOST_AT_ONCE: usize = 15;
 /// Unused events that an idle stream keeps.
 const SPARE_EVENTS: usize = 32;
 
@@ -138,6 +140,11 @@ impl Flight {
 
     pub(super) fn is_empty(&self) -> bool {
         self.legs.is_empty() && self.open.load == 0
+    }
+
+    #[inline]
+    pub(super) fn load_behind_oldest(&self) -> usize {
+        self.legs.front().map_or(0, |leg| self.load - leg.load)
     }
 
     pub(super) fn can_land(&self) -> bool {
@@ -240,12 +247,7 @@ impl Flight {
             } else {
                 EventKind::Polled
             })?;
-            let leg = mem::replace(&mut self.open, Leg { last, ..Leg::default() });
-            let mut leg = Leg { event: Some(event), alarm, is_in_doubt: self.is_in_doubt(), ..leg };
-            mem::take(&mut leg.fences)
-                .into_iter()
-                .for_each(|(fence, failure)| leg.add(fence, failure));
-            self.legs.push_back(leg);
+            self.end_leg(last, event, alarm);
             self.lane.prepare_to_complete();
             return Ok(());
         }
@@ -261,6 +263,25 @@ impl Flight {
         Ok(())
     }
 
+    /// Ends a leg with each of the commands that are being issued, which a chain has given events.
+    pub(super) fn end_legs_at(&mut self, events: &[Arc<Event>]) {
+        let issued = self.issued();
+        for (event, last) in events.iter().zip(issued + 1..) {
+            if last > issued + 1 {
+                self.add_load(CALL_LOAD);
+            }
+            self.end_leg(last, Arc::clone(event), None);
+        }
+    }
+
+    fn end_leg(&mut self, last: u64, event: Arc<Event>, alarm: Option<Alarm>) {
+        let next = Leg { last: self.open.last, ..Leg::default() };
+        let (open, is_in_doubt) = (mem::replace(&mut self.open, next), self.is_in_doubt());
+        let mut leg = Leg { last, event: Some(event), alarm, is_in_doubt, ..open };
+        mem::take(&mut leg.fences).into_iter().for_each(|(fence, failure)| leg.add(fence, failure));
+        self.legs.push_back(leg);
+    }
+
     fn alarm(&self) -> Option<Alarm> {
         let held = self.legs.iter().filter(|leg| leg.alarm.is_some()).count();
         (held < MAX_ALARMS).then(|| self.lane.server.watch.alarm()).flatten()
@@ -274,14 +295,13 @@ impl Flight {
         self.stream.record(&event).map(|()| event)
     }
 
-    /// Completes the legs that are done, and returns whether anything happened.
-    pub(super) fn retire(&mut self) -> Result<bool> {
-        let (mut any, mut known) = (false, self.known_complete()?);
+    /// Completes the legs that are done, and returns whether anything happened. Unless it `asks` the
+    /// driver, it goes by what it has heard before.
+    pub(super) fn retire(&mut self, asks: bool) -> Result<bool> {
+        let mut any = asks && self.arrive_together()?;
         while let Some(leg) = self.legs.front_mut() {
-            let is_known = known > 0;
-            known = known.saturating_sub(1);
             if let Some(event) = &leg.event {
-                if !is_known && !event.is_complete()? {
+                if !(asks && event.is_complete()?) {
                     break;
                 }
                 self.streak = self.streak.saturating_add(1);
@@ -299,13 +319,18 @@ impl Flight {
         Ok(any)
     }
 
-    /// With many legs, asks about a late one, whose end implies the others'. Gives how many ended.
-    fn known_complete(&self) -> Result<usize> {
-        let Some(late) = self.legs.len().checked_sub(3).filter(|late| *late >= 3) else {
-            return Ok(0);
-        };
-        let is_complete = self.legs[late].event.as_ref().map_or(Ok(false), |e| e.is_complete())?;
-        Ok(if is_complete { late + 1 } else { 0 })
+    /// With many legs, asks about a later one, whose end implies the others'. Returns whether any ended.
+    fn arrive_together(&mut self) -> Result<bool> {
+        if self.legs.len() < 6 || self.legs[0].event.is_none() {
+            return Ok(false);
+        }
+        let late = (self.legs.len() - 3).min(MOST_AT_ONCE);
+        if !self.legs[late].event.as_ref().map_or(Ok(false), |event| event.is_complete())? {
+            return Ok(false);
+        }
+        self.legs.range_mut(..=late).filter(|leg| leg.event.is_some()).for_each(Leg::arrive);
+        self.streak = self.streak.saturating_add(late as u32);
+        Ok(true)
     }
 
     /// Starts copying out later chunks while the oldest is still being copied.

@@ -3,29 +3,29 @@
 //! It never blocks. When a command cannot go yet, that one stream is held, and the thread is free.
 
 mod observe;
+mod pour;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use smallvec::SmallVec;
-
 use super::Lane;
-use super::batch::{Batcher, LONGEST};
+use super::batch::Batcher;
 use super::command::{Command, Op};
 use super::flight::Flight;
 use super::mail::{Ends, Mail, Message};
 use super::perform::{Outcome, Performer};
+use super::tandem::Tandem;
 use super::turns::Turn;
-use crate::backend::Launch;
 use crate::fence::{Listening, Stage};
 use crate::helpers::Crew;
 use crate::native::{Chain, NativeStream};
 use crate::{Error, Fence, Result, WaitPolicy};
 use observe::News;
 
-const LAUNCHES_PER_QUERY: u64 = 8;
+/// A query costs a tenth of a launch, so a busy issuer makes one in this many steps.
+const STEPS_PER_QUERY: u32 = 8;
 
 pub(super) struct Issuer {
     pub(super) lane: Arc<Lane>,
@@ -47,6 +47,10 @@ pub(super) struct Issuer {
     listening: Vec<Listening>,
     /// The command at which blocked submitters were last offered room.
     offered_at: u64,
+    /// The backlog's length while it is left to grow, and when it last did.
+    grown: Option<(usize, Instant)>,
+    steps_unasked: u32,
+    pub(super) tandem: Tandem,
     batcher: Batcher,
     flight: Flight,
 }
@@ -65,6 +69,9 @@ impl Issuer {
             held_by: None,
             listening: Vec::new(),
             offered_at: 0,
+            grown: None,
+            steps_unasked: 0,
+            tandem: Tandem::default(),
             batcher: Batcher::default(),
             flight: Flight::new(Arc::clone(&lane), stream),
             lane,
@@ -78,7 +85,8 @@ impl Issuer {
         self.listening.clear();
         let mut moved = self.receive();
         moved |= self.place_fences()?;
-        let before = self.flight.issued();
+        let (before, mut is_busy) =
+            (self.flight.issued(), self.tandem.key.is_some() && !self.backlog.is_empty());
         if self.issue()? {
             moved = true;
             // A fence may have arrived during the call, and its event should not wait for a query.
@@ -98,20 +106,15 @@ impl Issuer {
                 self.offered_at = self.flight.issued();
                 self.lane.offer_room();
             }
-            // A query costs a tenth of a launch, so a run of lone launches shares one.
-            let is_launching =
-                matches!(self.backlog.front(), Some(Command { op: Op::Launch { .. }, .. }));
-            let issued = self.flight.issued();
-            if is_launching && issued == before + 1 && !issued.is_multiple_of(LAUNCHES_PER_QUERY) {
-                return self.pass_turn().map(|()| true);
-            }
+            is_busy |= self.is_at_launch() && self.flight.issued() == before + 1;
         }
-        Ok(self.retire()? | moved)
+        self.steps_unasked = if is_busy { (self.steps_unasked + 1) % STEPS_PER_QUERY } else { 0 };
+        Ok(self.retire(self.steps_unasked == 0)? | moved)
     }
 
     /// Completes the work that is done, and returns whether there was any.
-    pub(super) fn retire(&mut self) -> Result<bool> {
-        let moved = self.flight.retire()?;
+    pub(super) fn retire(&mut self, asks: bool) -> Result<bool> {
+        let moved = self.flight.retire(asks)?;
         if let Some(late) = self.flight.take_late_failure() {
             self.fail_late(late);
         }
@@ -153,7 +156,11 @@ impl Issuer {
     /// Issues the next command, or a batch of them.
     fn issue(&mut self) -> Result<bool> {
         self.held_by = None;
-        if self.backlog.is_empty() || self.flight.is_full() || !self.observe()? {
+        if self.backlog.is_empty()
+            || self.flight.is_full()
+            || self.waits_for_more()
+            || !self.observe()?
+        {
             return Ok(false);
         }
         let marks = &self.lane.server.pool.marks;
@@ -175,34 +182,14 @@ impl Issuer {
             Outcome::Held(by) => {
                 // Earlier work must be seen to finish, however long this takes.
                 self.flight.checkpoint()?;
+                if matches!(self.backlog[0].op, Op::Follow(..)) {
+                    self.tandem.note_hold();
+                }
                 self.held_by = by;
                 return Ok(false);
             }
         }
         Ok(true)
-    }
-
-    /// Sends the launches at the front of the backlog out as one, and returns how many went.
-    fn pour(&mut self) -> Result<usize> {
-        if !self.lane.server.config.batching || self.failure.is_some() || self.backlog.len() < 2 {
-            return Ok(0);
-        }
-        if self.flight.is_tracing() {
-            return Ok(0);
-        }
-        // A fence never waits for work after it, so it ends the batch.
-        let mut most = LONGEST;
-        if let Some((number, fence)) = self.next_fence(self.flight.issued() + LONGEST as u64) {
-            most = (number - self.flight.issued()) as usize;
-            self.fences.push_front((number, fence));
-        }
-        let marks = &self.lane.server.pool.marks;
-        let run: SmallVec<[Launch<'_>; LONGEST]> = (self.backlog.iter().take(most))
-            .map_while(|Command { op, .. }| {
-                op.as_launch().filter(|_| marks.read(op.accesses()).is_none())
-            })
-            .collect();
-        self.batcher.pour(&run, &mut self.flight, &self.lane.server.counters)
     }
 
     /// Takes commands that have been issued or skipped off the backlog.
@@ -211,10 +198,16 @@ impl Issuer {
         let mut numbered = 0;
         for Command { op, .. } in self.backlog.range(..count) {
             self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
-            numbered += u64::from(!matches!(op, Op::Follow(_)));
+            numbered += u64::from(!matches!(op, Op::Follow(..)));
             if self.flight.is_in_doubt() {
                 self.flight.note_in_doubt(self.flight.issued() + numbered, op.accesses());
             }
+        }
+        match self.backlog[0].op {
+            Op::Follow(_, other) => {
+                self.tandem.note_turn(self.lane.id, other, self.flight.issued())
+            }
+            _ => self.tandem.note_progress(self.flight.issued() + numbered),
         }
         self.backlog.drain(..count);
         self.lane.set_failed(self.failure.is_some());

@@ -22,7 +22,7 @@ use super::Server;
 use super::issuer::Issuer;
 use super::mail::{Ends, Mail};
 use crate::fence::WeakFence;
-use crate::memory::{Budget, Timeline};
+use crate::memory::{Budget, Shelf, Timeline};
 use crate::native::{Chain, NativeStream};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
@@ -38,6 +38,7 @@ pub(crate) struct Lane {
     pub(crate) handle: Option<StreamHandle>,
     pub(crate) track: Arc<Track>,
     pub(crate) staged: Arc<Budget>,
+    pub(crate) shelf: Arc<Shelf<Lane>>,
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
     wants_room: AtomicBool,
     aborted: AtomicBool,
@@ -142,6 +143,7 @@ impl Lane {
             options,
             handle,
             staged: Budget::new(server.config.queue_bytes),
+            shelf: Shelf::new(id),
             wants_room: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
             shared: AtomicBool::new(false),

@@ -25,6 +25,7 @@ mod relay;
 mod replay;
 mod slot;
 mod strided;
+mod tandem;
 mod turns;
 mod unsharing;
 mod upload;

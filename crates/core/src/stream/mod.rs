@@ -60,7 +60,7 @@ impl Drop for Handle {
         if self.claim.is_none() && self.lane.server.driver.origin.is_here() {
             self.lane.close(&no_handles());
             self.companions.close();
-            self.lane.server.pool.remove_stream();
+            self.lane.server.pool.remove_stream(self.lane.id);
         }
     }
 }

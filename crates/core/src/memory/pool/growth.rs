@@ -60,7 +60,7 @@ impl<T: Timeline, S: Source> Pool<T, S> {
         let len = self.padded(bytes)?;
         let segments = self.segments.lock();
         let available = self.source.available();
-        let mut state = self.reclaimed();
+        let mut state = self.gathered();
         let mut room = available.min(self.limit - state.stats.reserved);
         let mut fits = false;
         for segment in segments.iter() {
@@ -82,7 +82,8 @@ impl<T: Timeline, S: Source> Pool<T, S> {
     #[cold]
     pub(super) fn grow(&self, bytes: usize, len: usize, stream: u64) -> Result<Grant<'_, T>> {
         let mut segments = self.segments.lock();
-        // Another thread may have grown the pool meanwhile.
+        // Another thread may have grown the pool meanwhile, or a shelf may hold enough.
+        drop(self.gathered());
         if let Some(grant) = self.search(len, stream) {
             return Ok(grant);
         }
@@ -174,7 +175,7 @@ impl<T: Timeline, S: Source> Pool<T, S> {
 
     /// Hands back free segments, oldest first, until at most `keep` bytes are reserved.
     fn shed(&self, segments: &mut Vec<Segment<S>>, keep: usize) {
-        let mut state = self.reclaimed();
+        let mut state = self.gathered();
         let free = segments.extract_if(.., |segment| {
             let goes = state.stats.reserved > keep && state.blocks.remove_segment(segment.id);
             if goes {
