@@ -40,17 +40,18 @@ pub fn all(info: &DeviceInfo, quick: bool) -> Vec<Scenario> {
     let groups = [
         // First, because these measure the whole process, and cubecl's thread never rests.
         waiting::all(),
+        // The driver's events get dearer with the streams that a process has had, so these go early.
+        vec![rates::relay()],
+        scaling::of_fences_and_buffers(),
         rates::all(),
         caller::all(),
         latency::all(quick),
-        scaling::of_fences_and_buffers(),
         two_cores::all(is_cpu),
         memory::all(quick),
         saxpy::all(is_cpu, quick),
         tracing::all(),
         cache::all(),
         first_result::all(),
-        // Last, because after a thousand streams the driver's waits stay several times slower.
         scaling::of_streams(),
     ];
     groups.into_iter().flatten().collect()

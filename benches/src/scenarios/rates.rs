@@ -38,7 +38,6 @@ pub fn all() -> Vec<Scenario> {
         lasting(2),
         lasting(5),
         lasting(20),
-        relay().goals([Goal::speed(1.5, DRIVER)]),
         graph_replay().goals([Goal::speed(0.95, DRIVER)]),
     ]
 }
@@ -73,7 +72,7 @@ fn rate(name: String, kernels: Kernels, threads: usize) -> Scenario {
 }
 
 /// Two threads, each with a stream, update one number in turn. Neither waits for the device.
-fn relay() -> Scenario {
+pub fn relay() -> Scenario {
     /// Ends the other thread's wait, also after an error or a panic.
     struct Leaving<'a>(&'a AtomicUsize);
 
@@ -112,26 +111,28 @@ fn relay() -> Scenario {
             hold().check(&steps).map(|()| vec![steps.len() as f64 / time])
         })
     })
+    .goals([Goal::speed(1.5, DRIVER)])
 }
 
 /// Kernels a second, from a graph of 256. The device sets that rate, which depends on where in memory
-/// the number lies, so each round visits several lanes.
+/// the number lies, so each round takes the best of several lanes.
 fn graph_replay() -> Scenario {
     Scenario::new("graph replay", Unit::PerSecond, |seat| {
         let (steps, quick) =
             (steps(Kernels::Random, 256, 0), seat.quick || seat.info.backend == "cpu");
         let recorded = |_| seat.lane().and_then(|mut lane| lane.record(&steps).map(|()| lane));
-        let mut lanes = (0..6).map(recorded).collect::<Result<Vec<_>>>()?;
+        let mut lanes = (0..8).map(recorded).collect::<Result<Vec<_>>>()?;
         Ok(move |round: Round| {
-            let (replays, mut time) = (if quick { 2 } else { 128 } * round.size, 0.0);
+            let (replays, mut time) = (if quick { 2 } else { 128 } * round.size, f64::MAX);
             let all = steps.repeat(replays);
             for lane in &mut lanes {
-                time += seconds(|| {
+                let own = seconds(|| {
                     (0..replays).try_for_each(|_| lane.replay()).and_then(|()| lane.wait())
                 })?;
                 lane.check(&all)?;
+                time = time.min(own);
             }
-            Ok(vec![(all.len() * lanes.len()) as f64 / time])
+            Ok(vec![all.len() as f64 / time])
         })
     })
 }

@@ -28,6 +28,7 @@ mod helpers;
 mod info;
 mod interop;
 mod ipc;
+mod libraries;
 mod loan;
 mod memory;
 #[cfg(streamfence_loom)]

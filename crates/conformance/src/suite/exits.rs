@@ -13,6 +13,7 @@ scenarios![
     processes_exit_with_work_queued.slow(),
     a_process_exits_with_a_kernel_running.slow(),
     an_exit_handler_may_join_a_waiting_thread.slow(),
+    an_exit_spares_a_library_while_its_state_is_dropped.slow(),
 ];
 
 pub(super) const ERRANDS: &[(&str, Errand)] = &[
@@ -22,6 +23,7 @@ pub(super) const ERRANDS: &[(&str, Errand)] = &[
     ("exit from a callback", exit_from_a_callback),
     ("return with a kernel running", return_with_a_kernel_running),
     ("join a waiter at exit", join_a_waiter_at_exit),
+    ("return while a state is dropped", return_while_a_state_is_dropped),
 ];
 
 static IN_A_STATIC: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
@@ -141,4 +143,38 @@ fn a_process_exits_with_a_kernel_running(cx: &Context) -> Outcome {
 fn an_exit_handler_may_join_a_waiting_thread(cx: &Context) -> Outcome {
     let _rig = cx.open()?;
     run_to_exit(cx, ERRANDS[5].0)
+}
+
+/// The state belongs to a library that starts after the device, and so is torn down before it.
+fn return_while_a_state_is_dropped(cx: &Context) -> Outcome {
+    static DROPPING: AtomicU32 = AtomicU32::new(0);
+    struct State;
+    impl Drop for State {
+        fn drop(&mut self) {
+            DROPPING.store(1, Ordering::SeqCst);
+            thread::sleep(Duration::from_millis(100));
+            DROPPING.store(0, Ordering::SeqCst);
+        }
+    }
+    extern "C" fn tear_down() {
+        if DROPPING.load(Ordering::SeqCst) == 1 {
+            process::abort();
+        }
+    }
+    unsafe extern "C" {
+        safe fn atexit(handler: extern "C" fn()) -> i32;
+    }
+    let start = || if atexit(tear_down) == 0 { Ok(State) } else { Err("no exit handler") };
+    let stream = cx.open()?.device.stream()?;
+    // SAFETY: the closure touches no buffer.
+    unsafe { stream.native((), move |call| Ok(call.state(start).map(drop)?)) }?;
+    drop(stream);
+    eventually("the state is being dropped", || DROPPING.load(Ordering::SeqCst) == 1);
+    Ok(())
+}
+
+fn an_exit_spares_a_library_while_its_state_is_dropped(cx: &Context) -> Outcome {
+    let output = cx.errand("return while a state is dropped")?.output()?;
+    assert!(output.status.success(), "{output:?}");
+    Ok(())
 }

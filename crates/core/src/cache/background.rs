@@ -42,7 +42,7 @@ impl Device {
     }
 
     fn queue_compile(&self, job: Job) {
-        super::exit::watch_main_thread();
+        crate::libraries::watch_main_thread();
         let most = cores().max(2);
         let mut queue = self.server().cache.queue.lock();
         queue.jobs.push_back(job);

@@ -7,7 +7,6 @@
 mod background;
 #[cfg(unix)]
 mod entry;
-mod exit;
 #[cfg_attr(not(unix), path = "no_folder.rs")]
 mod folder;
 mod includes;
@@ -95,14 +94,14 @@ impl Request<'_> {
 
     fn compile(&self) -> Result<Image> {
         let compile = || self.driver.call(|backend| backend.compile(self.source, self.options));
-        exit::holding_exit(compile).map(Image::from)
+        crate::libraries::holding_exit(compile).map(Image::from)
     }
 }
 
 impl Cache {
     /// Touches no file.
     pub(crate) fn new(settings: &Settings) -> Self {
-        exit::watch_main_thread();
+        crate::libraries::watch_main_thread();
         let folder = settings.folder(|name| env::var_os(name));
         let state = State {
             recent: Recent::new(settings.memory_bytes),

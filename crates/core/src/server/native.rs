@@ -6,6 +6,7 @@
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use smallvec::SmallVec;
@@ -19,6 +20,7 @@ use crate::error::Site;
 use crate::fence::Stage;
 use crate::helpers::Crew;
 use crate::interop::{Closure, NativeCall, Queue, States};
+use crate::libraries::{NATIVE_CALLS, Running};
 use crate::memory::{Mode, Region};
 use crate::process::{Visit, outlive_exit};
 use crate::spin::Spin;
@@ -49,6 +51,11 @@ impl NativeWork {
     pub(crate) fn of_communicator(self, id: u64) -> Self {
         Self { communicator: Some(id), ..self }
     }
+}
+
+/// Holds an exit up before it reaches the driver or the user's libraries, unless it has begun.
+fn visit() -> Option<(Visit, Running)> {
+    Visit::begin().zip(NATIVE_CALLS.begin())
 }
 
 struct Job {
@@ -111,8 +118,9 @@ impl Caller {
         buffers: &[DevicePtr],
         queue: Option<Queue>,
     ) -> Result<()> {
-        let Some(_visit) = Visit::begin() else { return Err(outlive_exit()) };
+        let Some(_visit) = visit() else { return Err(outlive_exit()) };
         let mut states = mem::take(&mut *self.states.lock());
+        let had_states = states.len();
         let mut call = NativeCall {
             stream: lane.handle,
             buffers,
@@ -134,6 +142,11 @@ impl Caller {
             });
         });
         self.desk.lock().confirmation = call.confirmation;
+        // A new state is a sign of a library's first use, and any call may be one.
+        static CALLS: AtomicU64 = AtomicU64::new(1);
+        if CALLS.fetch_add(1, Relaxed).is_power_of_two() || states.len() > had_states {
+            NATIVE_CALLS.register_handler();
+        }
         *self.states.lock() = states;
         entered.and(outcome)
     }
@@ -146,7 +159,7 @@ impl Caller {
                 let _ = catch_unwind(AssertUnwindSafe(|| drop(state)));
             }
         };
-        match Visit::begin() {
+        match visit() {
             // A lost device may have no context to enter.
             Some(_visit) => {
                 lane.server.driver.enter(&mut drop_each).unwrap_or_else(|_| drop_each())
