@@ -6,6 +6,7 @@ scenarios![
     every_skipped_write_marks_its_bytes,
     every_read_of_marked_bytes_fails_its_stream,
     a_reader_queued_before_the_failure_sees_the_mark,
+    a_launch_in_the_middle_of_a_backlog_sees_the_mark,
     a_mark_covers_exactly_its_bytes,
     every_overwrite_clears_a_mark,
     a_mark_outlives_recovery_and_spreads_through_skipped_work,
@@ -95,6 +96,24 @@ fn a_reader_queued_before_the_failure_sees_the_mark(cx: &Context) -> Outcome {
     assert_caused_by(reader.synchronize(), CAUSE);
     assert_caused_by(read_apart(&sum), CAUSE);
     assert_same(&read_apart(&own)?, &stepped(&[0; LEN], 0..100));
+    Ok(())
+}
+
+fn a_launch_in_the_middle_of_a_backlog_sees_the_mark(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let ([stream], spoiled) = (rig.streams(), marked(&rig)?);
+    // From here on, no wait for the failed stream ends a batch.
+    assert_caused_by(read_apart(&spoiled), CAUSE);
+    // Of two neighbouring places, at most one is the start of a batch.
+    for place in [300, 301] {
+        let mut data = stream.zeros(LEN)?;
+        let gate = Gate::on_host(&stream)?;
+        (0..place).try_for_each(|key| rig.step(&stream, &mut data, key))?;
+        rig.add(&stream, &data, &spoiled)?;
+        (0..200).try_for_each(|key| rig.step(&stream, &mut data, key))?;
+        gate.open();
+        assert_caused_by(stream.recover()?.wait_sync(), CAUSE);
+    }
     Ok(())
 }
 
