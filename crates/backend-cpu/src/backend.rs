@@ -159,6 +159,14 @@ unsafe impl ComputeBackend for CpuBackend {
         self.release(memory.as_ptr())
     }
 
+    unsafe fn disown_memory(&self, _: DevicePtr, _: usize) -> Result<()> {
+        // A kernel can outlast a fault, and the owner is about to free this.
+        while self.device.health.has_stragglers() {
+            thread::sleep(std::time::Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
     fn available_memory(&self) -> Result<usize> {
         Ok(self.device.memory.available())
     }

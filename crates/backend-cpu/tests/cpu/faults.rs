@@ -116,3 +116,33 @@ fn a_kernel_that_cannot_be_ended_hides_no_fault_and_keeps_its_memory() {
     GO.store(true, Ordering::Release);
     assert_eq!(reports.recv(), Ok(77));
 }
+
+#[test]
+fn adopted_memory_goes_back_only_after_a_kernel_that_outlasts_a_fault()
+-> streamfence_core::Result<()> {
+    use streamfence_core::{Config, Device, Fence};
+
+    let device = Device::new(streamfence_backend_cpu::CpuBackend::new(), Config::default())?;
+    let ((end, ended), (begun, has_begun), (release, released)) =
+        (Fence::manual(), mpsc::channel(), mpsc::channel());
+    let stuck = RustKernel::new("stuck", move |_, _: (Ptr<u32>,)| {
+        begun.send(()).unwrap();
+        ended.wait_sync().unwrap();
+    });
+    let faults = RustKernel::new("faults", |_, _: (u32,)| panic!("on purpose"));
+    let (first, second, memory) = (device.stream()?, device.stream()?, vec![0u32]);
+    let address = DevicePtr::from_ptr(memory.as_ptr());
+    // SAFETY: the callback keeps the memory, and the kernels touch none.
+    unsafe {
+        let mut buffer =
+            device.adopt_buffer::<u32>(address, 1, move || drop(release.send(memory)))?;
+        first.launch(&stuck.load(&device)?, ONE_THREAD, (&mut buffer,))?;
+        has_begun.recv().unwrap();
+        second.launch(&faults.load(&device)?, ONE_THREAD, (0u32,))?;
+    }
+    assert_eq!(second.synchronize().unwrap_err().kind(), ErrorKind::DeviceLost);
+    assert!(released.recv_timeout(std::time::Duration::from_millis(200)).is_err());
+    end.complete();
+    released.recv().map(drop).expect("the memory goes back");
+    Ok(())
+}

@@ -147,6 +147,14 @@ fn a_wrong_call_is_refused_and_harms_nothing(cx: &Context) -> Outcome {
     let twice = |group: &mut streamfence_core::Group| {
         group.send(&part(0..4), 1).and_then(|()| group.receive(&mut part(3..7), 1))
     };
+    let swapped = |ours: &mut streamfence_core::Group| {
+        b.comm
+            .group(&b.stream, |theirs| {
+                std::mem::swap(ours, theirs);
+                Ok(())
+            })
+            .or(Ok(()))
+    };
     for (result, expected) in [
         (comm.all_reduce(stream, &mut part(0..4), &part(4..9), Sum), "input's 5"),
         (comm.all_reduce(stream, &mut part(0..4), &part(2..6), Sum), "overlap"),
@@ -158,6 +166,7 @@ fn a_wrong_call_is_refused_and_harms_nothing(cx: &Context) -> Outcome {
         (comm.send(stream, &all, usize::MAX), "no rank"),
         (comm.receive(stream, &mut part(0..4), 0), "to itself"),
         (comm.group(stream, twice), "side by side"),
+        (comm.group(stream, swapped), "another communicator"),
         (comm.send(&b.stream, &all, 1), "communicator belongs to another device"),
         (b.comm.send(&b.stream, &all, 0), "buffer belongs to another device"),
     ] {

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use crate::support::prelude::*;
 
 scenarios![
+    threads_that_crowd_the_pool_let_the_device_end,
     a_thread_has_one_stream_on_each_device,
     threads_that_come_and_go_finish_their_work_and_leak_nothing,
     a_handle_keeps_the_stream_of_a_thread_that_has_ended,
@@ -120,5 +121,17 @@ fn copies_between_devices_leave_no_streams_behind(cx: &Context) -> Outcome {
     on_new_thread(|| (0..10).try_for_each(|_| rig.device.thread_stream()?.copy(&mut to, &from)))?;
     assert_holds(&rig.device.thread_stream()?, &to, &[7]);
     eventually("only the source's stream is left", || other.probe.live(Object::Stream) == 1);
+    Ok(())
+}
+
+/// The check is the one that ends every scenario. Asking for the pool's figures would hide a leak.
+fn threads_that_crowd_the_pool_let_the_device_end(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    in_parallel(4, |_| {
+        let stream = rig.device.thread_stream()?;
+        Ok((0..50_000).try_for_each(|_| stream.alloc::<u32>(LEN).map(drop))?)
+    });
+    drop(rig);
+    cx.settle();
     Ok(())
 }

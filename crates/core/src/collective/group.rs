@@ -12,8 +12,8 @@ use crate::{Buffer, Element, Error, Reduction, Result};
 /// The operations of one [`Communicator::group`](super::Communicator::group). Each method is like
 /// the communicator's of that name. What one operation writes, no other may touch.
 pub struct Group {
-    rank: usize,
-    size: usize,
+    pub(super) rank: usize,
+    pub(super) size: usize,
     pub(super) operations: SmallVec<[Collective; 1]>,
     buffers: SmallVec<[(SharedStorage, Region, Mode); 2]>,
 }

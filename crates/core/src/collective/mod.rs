@@ -209,6 +209,10 @@ impl Communicator {
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
             fill(&mut group)?;
+            // Its operations were checked against its own place, and `fill` may have swapped it.
+            if (group.rank, group.size) != (self.rank, self.size) {
+                return Err(Error::invalid("the group was filled for another communicator"));
+            }
             self.submit_group(stream, group, site)
         })
     }

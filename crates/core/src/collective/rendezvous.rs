@@ -117,7 +117,10 @@ impl Rendezvous {
             let mut answer = || {
                 prepare(&caller)?;
                 let greeting = read_greeting(&mut caller)?;
-                caller.write_all(&[&self.greeting(), id].concat()).map(|()| greeting)
+                caller.write_all(&[&self.greeting(), id].concat())?;
+                // A caller that has given up takes the answer too, so only its thanks count.
+                caller.shutdown(std::net::Shutdown::Write)?;
+                caller.read_exact(&mut [0]).map(|()| greeting)
             };
             // Anything else that calls here is none of our business.
             let Ok((rank, size)) = answer() else { continue };
@@ -155,7 +158,8 @@ impl Rendezvous {
         prepare(&root)?;
         root.write_all(&self.greeting())?;
         let ((_, size), mut id) = (read_greeting(&mut root)?, Vec::new());
-        root.take(LONGEST_ANSWER).read_to_end(&mut id).map(|_| (size, id))
+        (&root).take(LONGEST_ANSWER).read_to_end(&mut id)?;
+        root.write_all(&[1]).map(|()| (size, id))
     }
 
     fn greeting(&self) -> Vec<u8> {

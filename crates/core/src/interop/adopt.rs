@@ -74,7 +74,8 @@ impl Device {
     }
 
     /// A fence for an event that someone else has recorded. This device's streams wait for it
-    /// natively; the host notices it by polling, at least 50 µs apart.
+    /// natively; the host notices it by polling, at least 50 µs apart. A shutdown does not end it,
+    /// since the work is not ours.
     ///
     /// `release` runs on a helper thread once the event is complete, or soon after this call fails.
     ///

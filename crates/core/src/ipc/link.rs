@@ -49,7 +49,7 @@ impl Link {
         while !unsent.is_empty() {
             match self.socket.send(&unsent) {
                 Ok(sent) => drop(unsent.drain(..sent)),
-                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => return false,
+                Err(error) if is_passing(&error) => return false,
                 Err(_) => {
                     unsent.clear();
                     self.socket.hang_up();
@@ -60,13 +60,22 @@ impl Link {
     }
 }
 
+/// A shortage on this side must not be taken for the other's death, which would free its memory.
+fn is_passing(error: &std::io::Error) -> bool {
+    #[cfg(unix)]
+    if error.raw_os_error() == Some(libc::ENOBUFS) {
+        return true;
+    }
+    matches!(error.kind(), WouldBlock | Interrupted | std::io::ErrorKind::OutOfMemory)
+}
+
 /// Passes on some of what has arrived. Returns whether the link is still open.
 pub(super) fn serve(end: &Arc<dyn End>, scratch: &mut [u8]) -> bool {
     let link = end.link();
     let arrived = match link.socket.receive(scratch) {
         Ok(0) => return false,
         Ok(len) => &scratch[..len],
-        Err(error) => return matches!(error.kind(), WouldBlock | Interrupted),
+        Err(error) => return is_passing(&error),
     };
     let mut partial = lock(&link.partial);
     partial.extend(arrived);

@@ -67,6 +67,13 @@ impl Pool {
         self.lock().spares.streams += 1;
     }
 
+    /// For a handle that goes while its lane stays. The shelf's records would hold the device.
+    pub(crate) fn close_shelf(&self, lane: &Lane) {
+        if lane.shelf.is_open() {
+            self.lock().close_shelves(Some(lane.id));
+        }
+    }
+
     pub(crate) fn remove_stream(&self, stream: u64) {
         let mut state = self.lock();
         // Its records hold the device.

@@ -216,6 +216,10 @@ impl Issuer {
 
     /// Arranges to be woken by whatever it is waiting for. Returns whether it may park.
     pub(super) fn prepare_to_park(&mut self) -> Result<bool> {
+        // The watch wakes it only once for an event, so the last step must have asked about that.
+        if self.steps_unasked != 0 {
+            return Ok(false);
+        }
         self.flight.checkpoint()?;
         self.lane.offer_room();
         if self.lane.server.config.wait_policy == WaitPolicy::Spin && !self.flight.is_empty() {

@@ -57,7 +57,12 @@ struct Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.claim.is_none() && self.lane.server.driver.origin.is_here() {
+        if !self.lane.server.driver.origin.is_here() {
+            return;
+        }
+        if self.claim.is_some() {
+            self.lane.server.pool.close_shelf(&self.lane);
+        } else {
             self.lane.close(&no_handles());
             self.companions.close();
             self.lane.server.pool.remove_stream(self.lane.id);

@@ -80,3 +80,15 @@ fn a_port_in_use_is_an_error_that_says_how_to_choose_another() {
     let error = share(local(port, 0, 2)).join().unwrap().unwrap_err();
     assert!(error.kind() == ErrorKind::Unavailable && error.message().contains(PORT), "{error}");
 }
+
+#[test]
+fn a_rank_that_hangs_up_before_the_answer_is_served_again() {
+    let port = free_port().1;
+    let root = share(local(port, 0, 2));
+    let mut impatient = retry(&|| Ok(()), || TcpStream::connect(("127.0.0.1", port)).ok()).unwrap();
+    impatient.write_all(&local(port, 1, 2).greeting()).unwrap();
+    drop(impatient);
+    for rank in [share(local(port, 1, 2)), root] {
+        assert_eq!(rank.join().unwrap().unwrap(), [0, 7]);
+    }
+}
