@@ -2,12 +2,11 @@
 
 use super::mock::{Mock, Pace};
 use super::rig::*;
-use crate::memory::Mode;
 use crate::{Device, Fence, Result};
 
 fn write_then_read(device: Device, mock: &Mock) -> Result<()> {
     let (writer, reader) = (device.stream()?, device.stream()?);
-    let (mut shared, mut copy) = (byte(&writer)?, byte(&reader)?);
+    let [mut shared, mut copy] = two_bytes(&writer)?;
     // A server thread that slept on the writer's event itself would hide a missing wait.
     allow_helpers(1);
     let (signal, gate) = Fence::manual();
@@ -36,10 +35,7 @@ fn opposite_copies_do_not_wait_for_each_other() {
     explore_device(1, Pace::Eager, as_is, |device, mock| {
         loom::stop_exploring();
         let (one, other) = (device.stream()?, device.stream()?);
-        let mut buffers = [byte(&one)?, byte(&one)?];
-        // Their locks are taken by address, and loom needs every run to take the same steps.
-        buffers.sort_by_key(|buffer| buffer.access(Mode::Read).storage.as_ptr());
-        let [mut a, mut b] = buffers;
+        let [mut a, mut b] = two_bytes(&one)?;
         one.fill(&mut a, 1)?;
         one.fill(&mut b, 2)?;
         one.synchronize()?;

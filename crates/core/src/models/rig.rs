@@ -73,3 +73,10 @@ pub(super) fn byte(stream: &Stream) -> Result<Buffer<u8>> {
 pub(super) fn peek(mock: &Mock, buffer: &Buffer<u8>) -> Vec<u8> {
     mock.peek(buffer.access(Mode::Read).region.address, buffer.len())
 }
+
+/// Their locks are taken by address, and loom needs every run to take the same steps.
+pub(super) fn two_bytes(stream: &Stream) -> Result<[Buffer<u8>; 2]> {
+    let mut buffers = [byte(stream)?, byte(stream)?];
+    buffers.sort_by_key(|buffer| buffer.access(Mode::Read).storage.as_ptr());
+    Ok(buffers)
+}

@@ -1,7 +1,7 @@
 //! The model test: random programs must give the bytes and errors of a sequential interpreter.
 //!
-//! [`generate`] makes a [`program`], [`interpret`] says what each line must give, [`execute`] runs
-//! it on real threads and devices, and [`shrink`] cuts a failure down.
+//! `generate` makes a `program`, `interpret` says what each line must give, `execute` runs
+//! it on real threads and devices, and `shrink` cuts a failure down.
 
 mod execute;
 mod generate;
