@@ -79,8 +79,7 @@ impl Config {
     }
 
     /// The most server threads. They start as needed, one for each busy stream. The default is
-    /// half of the cores, and at most 16. Streams that keep taking turns with a buffer move to one
-    /// thread, of which there may be half as many again.
+    /// half of the cores, and at most 16.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = threads;
         self

@@ -229,7 +229,7 @@ fn streams_that_take_turns_keep_their_order(cx: &Context) -> Outcome {
     let (streams, start) = (rig.streams::<2>(), random(LEN));
     let mut data = streams[0].upload(&start)?;
     let gate = Gate::on_host(&streams[0])?;
-    // Short turns put both on one thread, and the long ones between part them again.
+    // Runs of short turns, with long ones between.
     let turn = |key: u32| if (key / 100).is_multiple_of(2) { key } else { key / 20 } as usize % 2;
     (0..700).try_for_each(|key| rig.step(&streams[turn(key)], &mut data, key))?;
     gate.open();

@@ -57,9 +57,8 @@ pub(crate) enum Op {
     /// Waits for a fence, and shares its failure.
     Wait(Fence),
     /// Orders the next command behind another stream's use of its buffers. Failure does not travel
-    /// this way. It is part of that command, so it has no number and needs no room. The number is
-    /// the other stream's.
-    Follow(Fence, u64),
+    /// this way. It is part of that command, so it has no number and needs no room.
+    Follow(Fence),
     /// Clears the stream's failure, and reports it through the fence.
     Recover(Fence),
     /// Clears a companion's failure, which its own stream has heard of.
@@ -97,7 +96,7 @@ impl Op {
             self,
             Self::Task(_)
                 | Self::Wait(_)
-                | Self::Follow(..)
+                | Self::Follow(_)
                 | Self::Recover(_)
                 | Self::Mark(..)
                 | Self::Lend(_)
@@ -125,7 +124,7 @@ impl Op {
             | Self::Forget
             | Self::Task(_)
             | Self::Wait(_)
-            | Self::Follow(..)
+            | Self::Follow(_)
             | Self::Recover(_)
             | Self::Mark(..) => (None, None, None),
         };

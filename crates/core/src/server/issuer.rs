@@ -16,7 +16,6 @@ use super::command::{Command, Op};
 use super::flight::Flight;
 use super::mail::{Ends, Mail, Message};
 use super::perform::{Outcome, Performer};
-use super::tandem::Tandem;
 use super::turns::Turn;
 use crate::fence::{Listening, Stage};
 use crate::helpers::Crew;
@@ -24,7 +23,7 @@ use crate::native::{Chain, NativeStream};
 use crate::{Error, Fence, Result, WaitPolicy};
 use observe::News;
 
-/// A query costs a tenth of a launch, so a busy issuer makes one in this many steps.
+/// A query costs a tenth of a launch, so a run of lone launches makes one in this many steps.
 const STEPS_PER_QUERY: u32 = 8;
 
 pub(super) struct Issuer {
@@ -50,7 +49,6 @@ pub(super) struct Issuer {
     /// The backlog's length while it is left to grow, and when it last did.
     grown: Option<(usize, Instant)>,
     steps_unasked: u32,
-    pub(super) tandem: Tandem,
     batcher: Batcher,
     flight: Flight,
 }
@@ -71,7 +69,6 @@ impl Issuer {
             offered_at: 0,
             grown: None,
             steps_unasked: 0,
-            tandem: Tandem::default(),
             batcher: Batcher::default(),
             flight: Flight::new(Arc::clone(&lane), stream),
             lane,
@@ -85,8 +82,7 @@ impl Issuer {
         self.listening.clear();
         let mut moved = self.receive();
         moved |= self.place_fences()?;
-        let (before, mut is_busy) =
-            (self.flight.issued(), self.tandem.key.is_some() && !self.backlog.is_empty());
+        let (before, mut is_busy) = (self.flight.issued(), false);
         if self.issue()? {
             moved = true;
             // A fence may have arrived during the call, and its event should not wait for a query.
@@ -106,7 +102,7 @@ impl Issuer {
                 self.offered_at = self.flight.issued();
                 self.lane.offer_room();
             }
-            is_busy |= self.is_at_launch() && self.flight.issued() == before + 1;
+            is_busy = self.is_at_launch() && self.flight.issued() == before + 1;
         }
         self.steps_unasked = if is_busy { (self.steps_unasked + 1) % STEPS_PER_QUERY } else { 0 };
         Ok(self.retire(self.steps_unasked == 0)? | moved)
@@ -182,9 +178,7 @@ impl Issuer {
             Outcome::Held(by) => {
                 // Earlier work must be seen to finish, however long this takes.
                 self.flight.checkpoint()?;
-                if matches!(self.backlog[0].op, Op::Follow(..)) {
-                    self.tandem.note_hold();
-                }
+
                 self.held_by = by;
                 return Ok(false);
             }
@@ -198,16 +192,10 @@ impl Issuer {
         let mut numbered = 0;
         for Command { op, .. } in self.backlog.range(..count) {
             self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
-            numbered += u64::from(!matches!(op, Op::Follow(..)));
+            numbered += u64::from(!matches!(op, Op::Follow(_)));
             if self.flight.is_in_doubt() {
                 self.flight.note_in_doubt(self.flight.issued() + numbered, op.accesses());
             }
-        }
-        match self.backlog[0].op {
-            Op::Follow(_, other) => {
-                self.tandem.note_turn(self.lane.id, other, self.flight.issued())
-            }
-            _ => self.tandem.note_progress(self.flight.issued() + numbered),
         }
         self.backlog.drain(..count);
         self.lane.set_failed(self.failure.is_some());
@@ -216,10 +204,6 @@ impl Issuer {
 
     /// Arranges to be woken by whatever it is waiting for. Returns whether it may park.
     pub(super) fn prepare_to_park(&mut self) -> Result<bool> {
-        // The watch wakes it only once for an event, so the last step must have asked about that.
-        if self.steps_unasked != 0 {
-            return Ok(false);
-        }
         self.flight.checkpoint()?;
         self.lane.offer_room();
         if self.lane.server.config.wait_policy == WaitPolicy::Spin && !self.flight.is_empty() {

@@ -25,7 +25,6 @@ mod relay;
 mod replay;
 mod slot;
 mod strided;
-mod tandem;
 mod turns;
 mod unsharing;
 mod upload;

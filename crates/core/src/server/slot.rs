@@ -302,7 +302,7 @@ impl Slot<'_> {
             lane.server.journal.note(Event::Waited { from, to });
         }
         let fence = point.timeline.server.new_fence();
-        let command = Command { op: Op::Follow(fence.clone(), id), site: site.clone() };
+        let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
         self.errands.lane.post(&mut self.inbox).add(Message::Command(command));
         self.errands.requests.push((point.clone(), fence));
     }

@@ -11,13 +11,11 @@ use crate::process::{self, Visit};
 use crate::spin::Spin;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::atomic::{AtomicIsize, AtomicUsize};
-use crate::sync::{Mutex, channel, thread};
+use crate::sync::{channel, thread};
 use crate::{Config, Error, ErrorKind, Result};
 
 /// An issuer that needs a thread, or the order to stop.
 type Errand = Option<Box<Issuer>>;
-
-const MAX_TANDEMS: u64 = 8;
 
 pub(super) struct Workers {
     driver: Arc<Driver>,
@@ -27,36 +25,17 @@ pub(super) struct Workers {
     /// How many more threads may start.
     unstarted: AtomicUsize,
     spin: Spin,
-    /// Sets of one thread each for [tandems](super::tandem), started as needed.
-    tandems: Mutex<Vec<Option<Arc<Workers>>>>,
-    tandem_count: u64,
-    /// Which of those this set is, if any.
-    place: Option<usize>,
 }
 
 impl Workers {
     /// Starts the first thread, so that there is always one.
     pub(super) fn start(driver: &Arc<Driver>, config: &Config) -> Result<Arc<Self>> {
-        let spin = Spin::for_server(config.wait_policy);
-        Self::start_set(driver, spin, config.threads, config.threads as u64 / 2, None)
-    }
-
-    fn start_set(
-        driver: &Arc<Driver>,
-        spin: Spin,
-        threads: usize,
-        tandem_count: u64,
-        place: Option<usize>,
-    ) -> Result<Arc<Self>> {
         let workers = Arc::new(Self {
             driver: Arc::clone(driver),
             ready: channel::unbounded(),
             slack: AtomicIsize::new(0),
-            unstarted: AtomicUsize::new(threads - 1),
-            spin,
-            tandems: Mutex::default(),
-            tandem_count: tandem_count.min(MAX_TANDEMS),
-            place,
+            unstarted: AtomicUsize::new(config.threads - 1),
+            spin: Spin::for_server(config.wait_policy),
         });
         workers.add_thread().map_err(|error| {
             Error::new(ErrorKind::Unavailable, format!("cannot start a server thread: {error}"))
@@ -64,32 +43,7 @@ impl Workers {
         Ok(workers)
     }
 
-    pub(super) fn schedule(self: &Arc<Self>, mut issuer: Box<Issuer>) {
-        match self.place_of(&issuer).map(|place| self.tandem_set(place)) {
-            Some(Some(set)) => return set.enqueue(issuer),
-            Some(None) => issuer.tandem = Default::default(),
-            None => {}
-        }
-        self.enqueue(issuer);
-    }
-
-    #[inline]
-    fn place_of(&self, issuer: &Issuer) -> Option<usize> {
-        Some(issuer.tandem.key?.checked_rem(self.tandem_count)? as usize)
-    }
-
-    /// Gives nothing if its thread cannot start.
-    fn tandem_set(&self, place: usize) -> Option<Arc<Self>> {
-        let mut sets = self.tandems.lock();
-        sets.resize(self.tandem_count as usize, None);
-        if sets[place].is_none() {
-            sets[place] =
-                Self::start_set(&self.driver, self.spin, 1, self.tandem_count, Some(place)).ok();
-        }
-        sets[place].clone()
-    }
-
-    fn enqueue(self: &Arc<Self>, issuer: Box<Issuer>) {
+    pub(super) fn schedule(self: &Arc<Self>, issuer: Box<Issuer>) {
         let _ = self.ready.0.send(Some(issuer));
         if self.slack.fetch_sub(1, Relaxed) <= 0
             && self.unstarted.fetch_update(Relaxed, Relaxed, |n| n.checked_sub(1)).is_ok()
@@ -117,9 +71,6 @@ impl Workers {
     /// Ends the threads. Every stream has ended.
     pub(super) fn stop(&self) {
         let _ = self.ready.0.send(None);
-        if self.tandem_count > 0 {
-            self.tandems.lock().drain(..).flatten().for_each(|set| set.stop());
-        }
     }
 
     fn add_thread(self: &Arc<Self>) -> std::io::Result<()> {
@@ -139,17 +90,14 @@ impl Workers {
         while let Ok(Some(issuer)) = self.ready.1.recv() {
             let unfinished = self.drive(issuer);
             self.slack.fetch_add(1, Relaxed);
-            match unfinished {
-                Some(issuer) if self.place_of(&issuer) == self.place => self.enqueue(issuer),
-                Some(issuer) => Arc::clone(&issuer.lane.server.workers).schedule(issuer),
-                None => {}
+            if let Some(issuer) = unfinished {
+                self.schedule(issuer);
             }
         }
         self.stop();
     }
 
-    /// Drives an issuer until it parks or ends. Gives it back if others are waiting for a thread, or
-    /// if it belongs to another set.
+    /// Drives an issuer until it parks or ends. Gives it back if others are waiting for a thread.
     fn drive(&self, mut issuer: Box<Issuer>) -> Option<Box<Issuer>> {
         let visit = Visit::begin();
         loop {
@@ -173,7 +121,7 @@ impl Workers {
                 }
                 Err(reason) => break issuer.abort(&reason),
             }
-            if self.slack.load(Relaxed) < 0 || self.place_of(&issuer) != self.place {
+            if self.slack.load(Relaxed) < 0 {
                 return Some(issuer);
             }
         }
