@@ -58,9 +58,11 @@ impl Gate {
 
     /// Blocks until the gate's kernel, if it has one, is running. The tested server is not asked.
     pub(crate) fn wait_until_reached(&self) -> Result<()> {
-        let Some(Latch::Flags { keeper, reached, .. }) = &self.0 else { return Ok(()) };
-        raise_and_wait(&keeper.stream, &keeper.kernel, keeper.new_flag(), *reached, NAP)?;
-        keeper.stream.synchronize()
+        // A kernel that waited for the flag could start first, and keep the gate's from starting.
+        while matches!(self.0, Some(Latch::Flags { .. })) && !self.is_reached()? {
+            std::thread::sleep(NAP);
+        }
+        Ok(())
     }
 
     /// Whether the gate's kernel has started.

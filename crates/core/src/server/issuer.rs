@@ -178,7 +178,6 @@ impl Issuer {
             Outcome::Held(by) => {
                 // Earlier work must be seen to finish, however long this takes.
                 self.flight.checkpoint()?;
-
                 self.held_by = by;
                 return Ok(false);
             }
