@@ -1,25 +1,17 @@
-//! Parsers that are private to their crates, built here from the same files.
+//! Parsers that are private to their crates, built here from links to the same files.
 //!
 //! Through the public API each sits in front of a driver or a compiler. Those are slow or absent,
 //! and make no promise about damaged input.
 
 #![allow(dead_code, reason = "only their parsing is called")]
 
-#[path = "../../../hip-stand-in/src/code_object.rs"]
 pub mod code_object;
-#[path = "../../../backend-cpu/src/compile/counter.rs"]
 mod counter;
-#[path = "../../../backend-cuda/src/image.rs"]
 pub mod cuda;
-#[path = "../../../backend-cpu/src/compile/editor.rs"]
 mod editor;
-#[path = "../../../backend-hip/src/image.rs"]
 pub mod hip;
-#[path = "../../../backend-cpu/src/compile/lexer.rs"]
 mod lexer;
-#[path = "../../../backend-cpu/src/compile/rewrite.rs"]
 mod rewrite;
-#[path = "../../../core/src/ipc/wire.rs"]
 mod wire;
 
 mod handle {

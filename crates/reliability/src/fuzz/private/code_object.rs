@@ -1,0 +1,1 @@
+../../../../hip-stand-in/src/code_object.rs

@@ -1,0 +1,1 @@
+../../../../backend-hip/src/image.rs
