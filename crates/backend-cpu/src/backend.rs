@@ -111,20 +111,19 @@ unsafe impl ComputeBackend for CpuBackend {
     }
 
     fn create_event(&self, _: EventKind) -> Result<RawEvent> {
-        Ok(RawEvent::from_ptr(Box::into_raw(Box::<Event>::default())))
+        Ok(Event::default().into_raw())
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         self.device.health.check()?;
         // SAFETY: both handles are live.
-        unsafe { (*event.as_ptr::<Event>()).record(Arc::clone(&borrow(stream))) };
-        Ok(())
+        unsafe { (*event.as_ptr::<Event>()).record(Arc::clone(&borrow(stream)), &self.device) }
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
         self.device.health.check()?;
         // SAFETY: the event is live.
-        Ok(unsafe { &*event.as_ptr::<Event>() }.pending().is_none())
+        Ok(unsafe { &*event.as_ptr::<Event>() }.is_complete())
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
@@ -274,6 +273,11 @@ unsafe impl ComputeBackend for CpuBackend {
 
     #[cfg(target_os = "linux")]
     fn shared_memory(&self) -> Option<&dyn streamfence_core::backend::SharedMemory> {
+        Some(&*self.device)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn shared_events(&self) -> Option<&dyn streamfence_core::backend::SharedEvents> {
         Some(&*self.device)
     }
 

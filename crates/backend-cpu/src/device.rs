@@ -41,6 +41,7 @@ pub(crate) fn describe(threads: usize) -> DeviceInfo {
     info.capabilities.checks_arguments = true;
     info.capabilities.rust_kernels = true;
     info.capabilities.shared_memory = cfg!(target_os = "linux");
+    info.capabilities.shared_events = cfg!(target_os = "linux");
     info.capabilities.host_memory = true;
     info
 }

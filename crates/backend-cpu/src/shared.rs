@@ -1,15 +1,20 @@
-//! Memory for other processes: System V segments that only this user may attach.
+//! Memory and events for other processes: System V segments that only this user may attach.
 //!
 //! Each is marked for removal at once, so it ends with its last attachment, however that process
 //! ends. Linux still lets others attach it until then. Unlike a `memfd`, it takes no descriptor.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::{fs, io, mem, ptr};
 
-use streamfence_core::backend::{DevicePtr, MemoryHandle, SharedMemory};
+use streamfence_core::backend::{
+    DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents, SharedMemory,
+};
 use streamfence_core::{Error, ErrorKind, Result};
 
 use crate::device::Device;
+use crate::event::Event;
 
 /// The segment's size, and a handle that tells it from a later one with the same number.
 fn describe(segment: c_int) -> io::Result<(usize, MemoryHandle)> {
@@ -121,5 +126,38 @@ unsafe impl SharedMemory for Device {
             unsafe { detach(memory) };
         }
         Ok(())
+    }
+}
+
+/// An attached page, which starts with an event's two counts.
+struct Page(DevicePtr);
+
+impl AsRef<[AtomicU64; 2]> for Page {
+    fn as_ref(&self) -> &[AtomicU64; 2] {
+        // SAFETY: the page is attached until the drop, and every process treats it so.
+        unsafe { &*self.0.as_ptr() }
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        // SAFETY: this was the attachment's only owner.
+        unsafe { detach(self.0) };
+    }
+}
+
+// SAFETY: only the recording stream raises the second count, in its order.
+unsafe impl SharedEvents for Device {
+    fn create_shared_event(&self) -> Result<(RawEvent, SharedEventHandle)> {
+        let (page, handle) = create(self.granularity()).map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, format!("cannot share an event: {cause}"))
+        })?;
+        Ok((Event::shared(Arc::new(Page(page))).into_raw(), SharedEventHandle(handle.0)))
+    }
+
+    unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent> {
+        // SAFETY: the handle is that of another process's page.
+        let page = unsafe { self.open_shared(&MemoryHandle(handle.0), self.granularity()) }?;
+        Ok(Event::shared(Arc::new(Page(page))).into_raw())
     }
 }

@@ -13,7 +13,7 @@ use streamfence_core::backend::Collective;
 
 use crate::collectives::Rank;
 use crate::device::Device;
-use crate::event::Point;
+use crate::event::{Point, Tally};
 use crate::health::Health;
 use crate::lock;
 use crate::timing::Stamp;
@@ -28,6 +28,8 @@ pub(crate) enum Operation {
     Exchange(Arc<Rank>, Box<[Collective]>),
     Wait(Point),
     Stamp(Stamp),
+    /// Tells other processes that this record of a shared event has been reached.
+    Reach(Tally, u64),
 }
 
 #[derive(Default)]
@@ -111,6 +113,10 @@ impl Stream {
                     Operation::Exchange(rank, group) => rank.run(&group, &device.health),
                     Operation::Stamp(stamp) => {
                         stamp.take();
+                        Ok(())
+                    }
+                    Operation::Reach(tally, record) => {
+                        (*tally).as_ref()[1].store(record, Release);
                         Ok(())
                     }
                     Operation::Wait(point) if point.is_reached() => Ok(()),

@@ -85,6 +85,8 @@ entry_points! {
         fn cuIpcGetMemHandle(handle: *mut CUipcMemHandle, memory: CUdeviceptr);
         fn cuIpcOpenMemHandle_v2(memory: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
         fn cuIpcCloseMemHandle(memory: CUdeviceptr);
+        fn cuIpcGetEventHandle(handle: *mut CUipcEventHandle, event: CUevent);
+        fn cuIpcOpenEventHandle(event: *mut CUevent, handle: CUipcEventHandle);
 
         fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, n: usize, stream: CUstream);
         fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, n: usize, stream: CUstream);

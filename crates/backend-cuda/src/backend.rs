@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::{
     Chains, Collectives, ComputeBackend, DevicePtr, EventKind, Fingerprint, Graphs, Interop,
-    KernelInfo, Launch, Pattern, Peers, RawEvent, RawModule, RawStream, SharedMemory,
+    KernelInfo, Launch, Pattern, Peers, RawEvent, RawModule, RawStream, SharedEvents, SharedMemory,
     StridedCopies, Timing,
 };
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamOptions};
@@ -207,6 +207,10 @@ unsafe impl ComputeBackend for CudaBackend {
     }
 
     fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        Some(&self.context)
+    }
+
+    fn shared_events(&self) -> Option<&dyn SharedEvents> {
         Some(&self.context)
     }
 

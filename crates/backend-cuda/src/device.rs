@@ -86,6 +86,7 @@ fn describe(api: &Api, index: usize, device: CUdevice) -> Result<DeviceInfo> {
     info.capabilities.batching = true;
     info.capabilities.timing = true;
     info.capabilities.shared_memory = true;
+    info.capabilities.shared_events = true;
     info.capabilities.interop = true;
     info.capabilities.checks_arguments = api.tells_parameters();
     Ok(info)

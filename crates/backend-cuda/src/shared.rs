@@ -1,15 +1,19 @@
-//! Memory for other processes: a whole `cuMemAlloc` block each, since a handle opens all of one.
+//! Memory and events for other processes. Memory is a whole `cuMemAlloc` block each, since a handle
+//! opens all of one.
 
 use std::ffi::c_char;
 
+use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DISABLE_TIMING, CU_EVENT_INTERPROCESS};
 use cudarc::driver::sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS;
-use cudarc::driver::sys::CUipcMemHandle;
+use cudarc::driver::sys::{CUipcEventHandle, CUipcMemHandle};
 use streamfence_core::backend::support::{too_large, uuid_text, written};
-use streamfence_core::backend::{DevicePtr, MemoryHandle, SharedMemory};
-use streamfence_core::{ErrorKind, Result};
+use streamfence_core::backend::{
+    DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents, SharedMemory,
+};
+use streamfence_core::{Error, ErrorKind, Result};
 
 use crate::device::Context;
-use crate::status::OUT_OF_MEMORY;
+use crate::status::{OUT_OF_MEMORY, Status};
 
 // SAFETY: each method is the driver call of the same meaning. All back ends of a device use its
 // primary context, which counts how often it has opened a handle.
@@ -51,15 +55,42 @@ unsafe impl SharedMemory for Context {
         let opened = self.with(|api| unsafe {
             Ok(written(|memory| api.cuIpcOpenMemHandle_v2(memory, handle, flags)))
         })?;
-        // A dead context may be the exporter's. If it is ours, the next call says so.
-        opened.map(DevicePtr).map_err(|status| match status.kind() {
-            ErrorKind::DeviceLost => status.as_kind(ErrorKind::Driver),
-            _ => status.into(),
-        })
+        opened.map(DevicePtr).map_err(refusal_to_open)
     }
 
     unsafe fn close_shared(&self, memory: DevicePtr, _: usize) -> Result<()> {
         // SAFETY: this is the last use through one opening.
         self.with(|api| unsafe { api.cuIpcCloseMemHandle(memory.0) })
+    }
+}
+
+// SAFETY: each method is the driver call of the same meaning. NVIDIA leaves an event undefined once
+// its exporter has gone; the conformance suite checks that it then stays incomplete.
+unsafe impl SharedEvents for Context {
+    fn create_shared_event(&self) -> Result<(RawEvent, SharedEventHandle)> {
+        let flags = CU_EVENT_INTERPROCESS as u32 | CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the driver writes two handles, and nothing has seen what is destroyed here.
+        self.with(|api| unsafe {
+            let event = written(|event| api.cuEventCreate(event, flags))?;
+            let handle = written(|handle| api.cuIpcGetEventHandle(handle, event))
+                .inspect_err(|_| _ = api.cuEventDestroy_v2(event))?;
+            Ok((RawEvent::from_ptr(event), SharedEventHandle(handle.reserved.map(|b| b as u8))))
+        })
+    }
+
+    unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent> {
+        let handle = CUipcEventHandle { reserved: handle.0.map(|byte| byte as c_char) };
+        // SAFETY: the handle is another process's, and the driver writes one of ours.
+        let opened = self
+            .with(|api| unsafe { Ok(written(|event| api.cuIpcOpenEventHandle(event, handle))) })?;
+        opened.map(|event| RawEvent::from_ptr(event)).map_err(refusal_to_open)
+    }
+}
+
+/// A dead context may be the exporter's. If it is ours, the next call says so.
+fn refusal_to_open(status: Status) -> Error {
+    match status.kind() {
+        ErrorKind::DeviceLost => status.as_kind(ErrorKind::Driver),
+        _ => status.into(),
     }
 }

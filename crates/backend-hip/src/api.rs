@@ -87,6 +87,8 @@ entry_points! {
         fn hipIpcGetMemHandle(handle: *mut hipIpcMemHandle_t, memory: *mut c_void);
         fn hipIpcOpenMemHandle(memory: *mut *mut c_void, handle: hipIpcMemHandle_t, flags: c_uint);
         fn hipIpcCloseMemHandle(memory: *mut c_void);
+        fn hipIpcGetEventHandle(handle: *mut hipIpcEventHandle_t, event: hipEvent_t);
+        fn hipIpcOpenEventHandle(event: *mut hipEvent_t, handle: hipIpcEventHandle_t);
 
         fn hipMemcpyHtoDAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);
         fn hipMemcpyDtoHAsync(to: *mut c_void, from: *mut c_void, n: usize, stream: hipStream_t);

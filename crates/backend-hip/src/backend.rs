@@ -91,8 +91,7 @@ unsafe impl ComputeBackend for HipBackend {
     }
 
     fn create_event(&self, kind: EventKind) -> Result<RawEvent> {
-        let event = self.context.with(|api| Event::new(api, kind))?;
-        Ok(RawEvent::from_ptr(Box::into_raw(Box::new(event))))
+        self.context.with(|api| Event::new(api, kind)).map(Event::into_raw)
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
@@ -238,6 +237,10 @@ unsafe impl ComputeBackend for HipBackend {
     }
 
     fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        Some(&self.context)
+    }
+
+    fn shared_events(&self) -> Option<&dyn SharedEvents> {
         Some(&self.context)
     }
 

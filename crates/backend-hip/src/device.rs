@@ -77,6 +77,7 @@ impl Context {
         info.capabilities.batching = true;
         info.capabilities.timing = true;
         info.capabilities.shared_memory = true;
+        info.capabilities.shared_events = true;
         info.capabilities.interop = true;
         info.capabilities.checks_arguments = true;
         Ok(Self { api, device, info, has_pools: properties.memoryPoolsSupported != 0 })

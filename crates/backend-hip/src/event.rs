@@ -7,7 +7,7 @@
 
 use cubecl_hip_sys::{hipEvent_t, hipEventBlockingSync, hipEventDisableTiming};
 use streamfence_core::backend::support::written;
-use streamfence_core::backend::{EventHandle, EventKind, RawStream};
+use streamfence_core::backend::{EventHandle, EventKind, RawEvent, RawStream};
 
 use crate::api::Api;
 use crate::status::{NOT_READY, Status};
@@ -17,6 +17,8 @@ pub(crate) struct Event {
     polled: hipEvent_t,
     /// For sleepers. It is recorded second, so whoever wakes finds `polled` complete.
     bed: Option<hipEvent_t>,
+    /// Whether another process records it.
+    is_opened: bool,
 }
 
 impl Event {
@@ -27,11 +29,20 @@ impl Event {
         // Timing stays on here: without it, newer runtimes spin instead of sleeping.
         let bed = (kind != EventKind::Polled).then(|| create(hipEventBlockingSync)).transpose();
         // SAFETY: nobody else has seen the event.
-        Ok(Self { polled, bed: bed.inspect_err(|_| _ = unsafe { api.hipEventDestroy(polled) })? })
+        let bed = bed.inspect_err(|_| _ = unsafe { api.hipEventDestroy(polled) })?;
+        Ok(Self { polled, bed, is_opened: false })
     }
 
     pub(crate) unsafe fn adopt(event: EventHandle) -> Self {
-        Self { polled: event.as_ptr(), bed: None }
+        Self::polled(event.as_ptr(), false)
+    }
+
+    pub(crate) fn polled(polled: hipEvent_t, is_opened: bool) -> Self {
+        Self { polled, bed: None, is_opened }
+    }
+
+    pub(crate) fn into_raw(self) -> RawEvent {
+        RawEvent::from_ptr(Box::into_raw(Box::new(self)))
     }
 
     pub(crate) fn handle(&self) -> EventHandle {
@@ -67,6 +78,10 @@ impl Event {
     }
 
     pub(crate) fn destroy(self, api: &Api) -> Result<(), Status> {
+        // Destroying it would wait for the other process, which may be dead.
+        if self.is_opened && !self.query(api)? {
+            return Ok(());
+        }
         // SAFETY: this was the events' only owner.
         let destroy = |event| unsafe { api.hipEventDestroy(event) };
         destroy(self.polled).and(self.bed.map_or(Ok(()), destroy))

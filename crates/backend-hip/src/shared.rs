@@ -1,13 +1,20 @@
-//! Memory for other processes: a whole `hipMalloc` block each, since a handle opens all of one.
+//! Memory and events for other processes. Memory is a whole `hipMalloc` block each, since a handle
+//! opens all of one.
 
 use std::ffi::c_char;
 
-use cubecl_hip_sys::{hipIpcMemHandle_t, hipIpcMemLazyEnablePeerAccess};
+use cubecl_hip_sys::{
+    hipEventDisableTiming, hipEventInterprocess, hipIpcEventHandle_t, hipIpcMemHandle_t,
+    hipIpcMemLazyEnablePeerAccess,
+};
 use streamfence_core::Result;
 use streamfence_core::backend::support::{too_large, uuid_text, written};
-use streamfence_core::backend::{DevicePtr, MemoryHandle, SharedMemory};
+use streamfence_core::backend::{
+    DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents, SharedMemory,
+};
 
 use crate::device::Context;
+use crate::event::Event;
 use crate::memory;
 use crate::status::OUT_OF_MEMORY;
 
@@ -59,5 +66,29 @@ unsafe impl SharedMemory for Context {
     unsafe fn close_shared(&self, memory: DevicePtr, _: usize) -> Result<()> {
         // SAFETY: this is the last use through one opening.
         self.with(|api| unsafe { api.hipIpcCloseMemHandle(memory.as_ptr()) })
+    }
+}
+
+// SAFETY: each method is the runtime's call of the same meaning. A query reads a shared word, which
+// only the device clears, in stream order.
+unsafe impl SharedEvents for Context {
+    fn create_shared_event(&self) -> Result<(RawEvent, SharedEventHandle)> {
+        let flags = hipEventInterprocess | hipEventDisableTiming;
+        // SAFETY: the runtime writes two handles, and nothing has seen what is destroyed here.
+        self.with(|api| unsafe {
+            let event = written(|event| api.hipEventCreateWithFlags(event, flags))?;
+            let handle = written(|handle| api.hipIpcGetEventHandle(handle, event))
+                .inspect_err(|_| _ = api.hipEventDestroy(event))?;
+            let handle = SharedEventHandle(handle.reserved.map(|byte| byte as u8));
+            Ok((Event::polled(event, false).into_raw(), handle))
+        })
+    }
+
+    unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent> {
+        let handle = hipIpcEventHandle_t { reserved: handle.0.map(|byte| byte as c_char) };
+        // SAFETY: the handle is another process's, and the runtime writes one of ours.
+        let event =
+            self.with(|api| unsafe { written(|event| api.hipIpcOpenEventHandle(event, handle)) })?;
+        Ok(Event::polled(event, true).into_raw())
     }
 }

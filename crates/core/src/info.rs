@@ -107,6 +107,8 @@ pub struct Capabilities {
     pub interop: bool,
     /// Buffers can be shared with other processes.
     pub shared_memory: bool,
+    /// A stream that waits for an imported fence can see the exporter's work end by itself.
+    pub shared_events: bool,
     /// A buffer's address is ordinary memory of this process. The server relies on that.
     pub host_memory: bool,
 }

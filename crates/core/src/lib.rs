@@ -22,13 +22,14 @@ mod collective;
 mod config;
 mod device;
 mod error;
+mod exit;
 mod fence;
+mod forecast;
 mod graph;
 mod helpers;
 mod info;
 mod interop;
 mod ipc;
-mod libraries;
 mod loan;
 mod memory;
 #[cfg(streamfence_loom)]

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::exit::Visit;
 use crate::helpers::Crew;
-use crate::process::Visit;
 use crate::server::Moment;
 use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Fence, Pending, Result, Stream};

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::sync::Mutex;
 
 use cubecl_hip_sys::*;
-use streamfence_core::backend::{EventKind, RawEvent, RawStamp, Timing};
+use streamfence_core::backend::{EventKind, RawEvent, RawStamp, SharedEventHandle, Timing};
 
 use crate::runtime::{
     Backend, Code, INVALID_HANDLE, INVALID_VALUE, NOT_SUPPORTED, Result, Table, call, require,
@@ -19,14 +19,26 @@ pub struct Event {
     kind: EventKind,
     /// Only with timing on.
     stamp: Option<(&'static dyn Timing, RawStamp)>,
+    sharing: Sharing,
     /// Every call on the event holds this lock throughout.
     recorded: Mutex<bool>,
 }
 
+#[derive(PartialEq)]
+enum Sharing {
+    Private,
+    Exported(SharedEventHandle),
+    Opened,
+}
+
 impl Event {
     pub fn new(backend: Backend, kind: EventKind) -> Result<Self> {
-        let raw = backend.create_event(kind)?;
-        Ok(Self { backend, raw, kind, stamp: None, recorded: Mutex::new(false) })
+        Ok(Self::owning(backend, backend.create_event(kind)?, kind, Sharing::Private))
+    }
+
+    fn owning(backend: Backend, raw: RawEvent, kind: EventKind, sharing: Sharing) -> Self {
+        let recorded = Mutex::new(sharing == Sharing::Opened);
+        Self { backend, raw, kind, stamp: None, sharing, recorded }
     }
 
     pub fn record(&self, stream: &Stream) -> Result {
@@ -81,6 +93,13 @@ impl Drop for Event {
 #[unsafe(no_mangle)]
 extern "C" fn hipEventCreateWithFlags(out: &mut usize, flags: c_uint) -> hipError_t {
     call(|backend| {
+        if flags == hipEventInterprocess | hipEventDisableTiming {
+            let (raw, handle) =
+                backend.shared_events().ok_or(NOT_SUPPORTED)?.create_shared_event()?;
+            let sharing = Sharing::Exported(handle);
+            *out = EVENTS.insert(Event::owning(backend, raw, EventKind::Polled, sharing));
+            return Ok(());
+        }
         require(flags & !(hipEventBlockingSync | hipEventDisableTiming) == 0, INVALID_VALUE)?;
         let sleeps = flags == hipEventBlockingSync;
         let kind = if sleeps { EventKind::Sleepable } else { EventKind::Polled };
@@ -136,5 +155,32 @@ extern "C" fn hipStreamWaitEvent(stream: usize, event: usize, flags: c_uint) -> 
 
 #[unsafe(no_mangle)]
 extern "C" fn hipEventDestroy(event: usize) -> hipError_t {
-    call(|_| EVENTS.remove(event).map(drop))
+    call(|_| {
+        let event = EVENTS.remove(event)?;
+        // As in HIP, this waits for an interprocess event, whoever records it.
+        if event.sharing == Sharing::Private { Ok(()) } else { event.synchronize() }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipIpcGetEventHandle(out: &mut [u8; 64], event: usize) -> hipError_t {
+    call(|_| {
+        let Sharing::Exported(handle) = EVENTS.get(event)?.sharing else {
+            return Err(INVALID_VALUE);
+        };
+        *out = handle.0;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipIpcOpenEventHandle(out: &mut usize, handle: hipIpcEventHandle_t) -> hipError_t {
+    call(|backend| {
+        let handle = SharedEventHandle(handle.reserved.map(|byte| byte as u8));
+        // SAFETY: another process has made this handle.
+        let raw =
+            unsafe { backend.shared_events().ok_or(NOT_SUPPORTED)?.open_shared_event(&handle) }?;
+        *out = EVENTS.insert(Event::owning(backend, raw, EventKind::Polled, Sharing::Opened));
+        Ok(())
+    })
 }

@@ -77,6 +77,8 @@ calls! {
     FreeShared "free_shared",
     OpenShared "open_shared",
     CloseShared "close_shared",
+    CreateSharedEvent "create_shared_event",
+    OpenSharedEvent "open_shared_event",
 }
 
 /// A kind of object that a back end makes and the server must destroy.

@@ -297,6 +297,10 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
         self.inner.shared_memory().map(|_| self as _)
     }
 
+    fn shared_events(&self) -> Option<&dyn streamfence_core::backend::SharedEvents> {
+        self.inner.shared_events().map(|_| self as _)
+    }
+
     fn collectives(&self) -> Option<&dyn Collectives> {
         self.inner.collectives().map(|_| self as _)
     }

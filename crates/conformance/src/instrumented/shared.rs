@@ -1,6 +1,9 @@
-//! Memory that processes share, forwarded where the wrapped back end can.
+//! Memory and events that processes share, forwarded where the wrapped back end can.
 
-use streamfence_core::backend::{ComputeBackend, DevicePtr, MemoryHandle, SharedMemory};
+use streamfence_core::backend::{
+    ComputeBackend, DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents,
+    SharedMemory,
+};
 use streamfence_core::{Error, ErrorKind, Result};
 
 use super::ledger::Ledger;
@@ -11,6 +14,12 @@ impl<B: ComputeBackend> Instrumented<B> {
         let missing =
             || Error::new(ErrorKind::Unsupported, "the wrapped back end shares no memory");
         self.inner.shared_memory().ok_or_else(missing)
+    }
+
+    fn inner_events(&self) -> Result<&dyn SharedEvents> {
+        let missing =
+            || Error::new(ErrorKind::Unsupported, "the wrapped back end shares no events");
+        self.inner.shared_events().ok_or_else(missing)
     }
 }
 
@@ -56,5 +65,21 @@ unsafe impl<B: ComputeBackend> SharedMemory for Instrumented<B> {
         self.destroy(Call::CloseShared, remove, |()| unsafe {
             self.inner_shared()?.close_shared(memory, bytes)
         })
+    }
+}
+
+// SAFETY: each method does what the wrapped back end does, or fails before it.
+unsafe impl<B: ComputeBackend> SharedEvents for Instrumented<B> {
+    fn create_shared_event(&self) -> Result<(RawEvent, SharedEventHandle)> {
+        self.enter(Call::CreateSharedEvent, |_| Ok(()))?;
+        let (event, handle) = self.inner_events()?.create_shared_event()?;
+        Ok((RawEvent(self.ledger(|ledger| ledger.add(Object::Event, event.0, |_| ()))), handle))
+    }
+
+    unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent> {
+        self.enter(Call::OpenSharedEvent, |_| Ok(()))?;
+        // SAFETY: passed on from our caller.
+        let event = unsafe { self.inner_events()?.open_shared_event(handle) }?;
+        Ok(RawEvent(self.ledger(|l| l.add(Object::Event, event.0, |entry| entry.recorded = true))))
     }
 }

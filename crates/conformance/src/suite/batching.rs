@@ -15,13 +15,11 @@ scenarios![
     a_refused_chain_call_falls_back_to_plain_launches,
     a_lone_launch_goes_out_alone,
     a_fence_inside_a_batch_is_neither_early_nor_late,
-    streams_that_take_turns_keep_their_order,
-    streams_that_take_turns_miss_no_wake_up,
 ];
 
 const SMALL: [Op; 3] = [Op::A, Op::B, Op::C];
 
-fn require_batching(rig: &Rig) -> Outcome {
+pub(super) fn require_batching(rig: &Rig) -> Outcome {
     if rig.device.info().capabilities.batching {
         Ok(())
     } else {
@@ -221,35 +219,5 @@ fn a_fence_inside_a_batch_is_neither_early_nor_late(cx: &Context) -> Outcome {
     if rig.device.stats().batches == 0 {
         return skip("the back end's chains record no events");
     }
-    Ok(())
-}
-
-fn streams_that_take_turns_keep_their_order(cx: &Context) -> Outcome {
-    let rig = cx.open_with(Config::default().threads(4))?;
-    let (streams, start) = (rig.streams::<2>(), random(LEN));
-    let mut data = streams[0].upload(&start)?;
-    let gate = Gate::on_host(&streams[0])?;
-    // Runs of short turns, with long ones between.
-    let turn = |key: u32| if (key / 100).is_multiple_of(2) { key } else { key / 20 } as usize % 2;
-    (0..700).try_for_each(|key| rig.step(&streams[turn(key)], &mut data, key))?;
-    gate.open();
-    assert_holds(&streams[0], &data, &stepped(&start, 0..700));
-    Ok(())
-}
-
-fn streams_that_take_turns_miss_no_wake_up(cx: &Context) -> Outcome {
-    let config = Config::default().threads(1).wait_policy(streamfence_core::WaitPolicy::Sleep);
-    let rig = cx.open_with(config)?;
-    let (streams, start) = (rig.streams::<2>(), random(LEN));
-    let mut data = streams[0].upload(&start)?;
-    let gate = Gate::on_host(&streams[0])?;
-    for key in 0..600 {
-        rig.step(&streams[key as usize % 2], &mut data, key)?;
-        // It is held until its stream's event is seen to be complete.
-        streams[key as usize % 2].host_task(|| Ok(()))?;
-    }
-    gate.open();
-    streams.iter().try_for_each(Stream::synchronize)?;
-    assert_holds(&streams[0], &data, &stepped(&start, 0..600));
     Ok(())
 }

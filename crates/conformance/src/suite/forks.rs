@@ -62,7 +62,7 @@ fn inherited_handles_work_or_name_the_fork(cx: &Context) -> Outcome {
     receive(&watch(&stream.fence()))?;
     let gate = Gate::on_host(&held)?;
     let (open, download) = (held.fence(), held.download(&buffer)?);
-    let mut only_handle = stream.zeros::<u32>(LEN)?;
+    let (mut only_handle, recording) = (stream.zeros::<u32>(LEN)?, rig.device.record()?);
 
     fork(|| {
         works_or_names_the_fork("launch", || rig.step(&stream, &mut only_handle, 1));
@@ -74,6 +74,8 @@ fn inherited_handles_work_or_name_the_fork(cx: &Context) -> Outcome {
         works_or_names_the_fork("callback", || receive(&watch(&open)));
         works_or_names_the_fork("collect", || download.wait_sync());
         works_or_names_the_fork("stream", || rig.device.stream());
+        let recorded = rig.step(&recording.stream(), &mut only_handle, 1);
+        assert_mentions(&assert_fails(recorded, ErrorKind::Unavailable), &["fork"]);
         works_or_names_the_fork("trim", || rig.device.trim());
         works_or_names_the_fork("shutdown", || rig.device.shutdown(Duration::MAX));
         works_or_names_the_fork("open", || open_and_use(cx));

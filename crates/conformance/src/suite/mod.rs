@@ -43,6 +43,8 @@ mod pinned;
 mod processes;
 mod ranks;
 #[cfg(target_os = "linux")]
+mod shared_events;
+#[cfg(target_os = "linux")]
 mod sharing;
 mod staging;
 mod streams;
@@ -51,6 +53,7 @@ mod thread_streams;
 mod timing;
 mod traces;
 mod transfers;
+mod turns;
 
 use crate::harness::{Errand, Scenario};
 
@@ -70,6 +73,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         futures::SCENARIOS,
         buffers::SCENARIOS,
         batching::SCENARIOS,
+        turns::SCENARIOS,
         independence::SCENARIOS,
         closures::SCENARIOS,
         failure::SCENARIOS,
@@ -89,6 +93,8 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         sharing::SCENARIOS,
         #[cfg(target_os = "linux")]
         processes::SCENARIOS,
+        #[cfg(target_os = "linux")]
+        shared_events::SCENARIOS,
         thread_streams::SCENARIOS,
         collectives::SCENARIOS,
         late_failures::SCENARIOS,

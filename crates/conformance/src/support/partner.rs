@@ -171,6 +171,18 @@ impl State {
                 let hold = if argument == "Host" { Hold::Host } else { Hold::Device };
                 self.gate = Some(rig.gate(stream, hold)?);
             }
+            // Until `complete`, its server does not find out that work has ended.
+            "deafen" => {
+                let (signal, fence) = Fence::manual();
+                self.signals.push(signal);
+                let call =
+                    if argument == "sleeper" { Call::SynchronizeEvent } else { Call::QueryEvent };
+                rig.probe.stall_next(call, fence);
+            }
+            "fault" => rig.fault(stream)?,
+            "refuse-events" => {
+                rig.probe.fail(Call::CreateSharedEvent, 0..1, Error::new(ErrorKind::Driver, "no"));
+            }
             "refuse-launches" => {
                 let refusal = Error::new(ErrorKind::Driver, "the driver says no");
                 rig.probe.fail(Call::Launch, .., refusal.with_native_code(999));

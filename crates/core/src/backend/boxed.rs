@@ -58,6 +58,7 @@ unsafe impl ComputeBackend for Box<dyn ComputeBackend> {
         fn interop() -> Option<&dyn super::Interop>;
         fn peers() -> Option<&dyn super::Peers>;
         fn shared_memory() -> Option<&dyn super::SharedMemory>;
+        fn shared_events() -> Option<&dyn super::SharedEvents>;
         fn collectives() -> Option<&dyn super::Collectives>;
         fn chains() -> Option<&dyn Chains>;
     }

@@ -32,7 +32,7 @@ pub use handles::{
 pub use interop::Interop;
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use peers::Peers;
-pub use shared::{MemoryHandle, SharedMemory};
+pub use shared::{MemoryHandle, SharedEventHandle, SharedEvents, SharedMemory};
 pub use source::clean_source;
 pub use strided::{Copy2d, StridedCopies};
 pub use timing::Timing;
@@ -287,6 +287,11 @@ pub unsafe trait ComputeBackend: Send + Sync + 'static {
 
     /// Memory that other processes can map, if the driver has it.
     fn shared_memory(&self) -> Option<&dyn SharedMemory> {
+        None
+    }
+
+    /// Events that other processes can query, if the driver has them.
+    fn shared_events(&self) -> Option<&dyn SharedEvents> {
         None
     }
 

@@ -1,6 +1,6 @@
-//! The capability of sharing device memory between processes.
+//! The capabilities of sharing device memory and events between processes.
 
-use super::DevicePtr;
+use super::{DevicePtr, RawEvent};
 use crate::Result;
 
 /// What another process needs to map an allocation. Only the back end knows what it means.
@@ -36,4 +36,31 @@ pub unsafe trait SharedMemory: Send + Sync {
 
     /// Undoes one [`open_shared`](Self::open_shared). May stall the device.
     unsafe fn close_shared(&self, memory: DevicePtr, bytes: usize) -> Result<()>;
+}
+
+/// What another process needs to open an event. Only the back end knows what it means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SharedEventHandle(pub [u8; 64]);
+
+/// Events that other processes can query. They need [`SharedMemory::device_id`]. Without them, an
+/// imported fence passes only when its exporter says so.
+///
+/// # Safety
+///
+/// As for [`ComputeBackend`](super::ComputeBackend), whose methods take these events as polled ones.
+/// An opened event is complete only if the work before a record is done that is no older than the
+/// last one that had returned when the query began. That holds also once the other process has
+/// faulted, destroyed the event or died. Neither a query nor destroying it waits for that process.
+///
+/// Callers record an event always on the same stream. An opened one they only query and destroy.
+pub unsafe trait SharedEvents: Send + Sync {
+    /// Making and destroying it may stall the device.
+    fn create_shared_event(&self) -> Result<(RawEvent, SharedEventHandle)>;
+
+    /// Opening and destroying it may stall the device.
+    ///
+    /// # Safety
+    ///
+    /// Another process has made the handle for this device, and recorded the event.
+    unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent>;
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use crate::backend::clean_source;
 use crate::config::cores;
+use crate::exit::{self, Visit};
 use crate::helpers::Crew;
 use crate::pending::Slot;
-use crate::process::{self, Visit};
 use crate::{CompileOptions, Device, Fence, Module, Pending, Result, Signal};
 
 /// A compiler takes a core and much memory, so a flood of requests waits here for a few threads.
@@ -42,7 +42,7 @@ impl Device {
     }
 
     fn queue_compile(&self, job: Job) {
-        crate::libraries::watch_main_thread();
+        crate::exit::watch_main_thread();
         let most = cores().max(2);
         let mut queue = self.server().cache.queue.lock();
         queue.jobs.push_back(job);
@@ -80,7 +80,7 @@ impl Job {
     }
 
     fn compile(&self, device: &Device) -> Result<Module> {
-        let _visit = Visit::begin().ok_or_else(process::outlive_exit)?;
+        let _visit = Visit::begin().ok_or_else(exit::outlive_exit)?;
         device.compile_with(&self.source, &self.options)
     }
 }

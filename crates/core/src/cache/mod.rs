@@ -94,14 +94,14 @@ impl Request<'_> {
 
     fn compile(&self) -> Result<Image> {
         let compile = || self.driver.call(|backend| backend.compile(self.source, self.options));
-        crate::libraries::holding_exit(compile).map(Image::from)
+        crate::exit::holding_exit(compile).map(Image::from)
     }
 }
 
 impl Cache {
     /// Touches no file.
     pub(crate) fn new(settings: &Settings) -> Self {
-        crate::libraries::watch_main_thread();
+        crate::exit::watch_main_thread();
         let folder = settings.folder(|name| env::var_os(name));
         let state = State {
             recent: Recent::new(settings.memory_bytes),

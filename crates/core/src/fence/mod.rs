@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use future::FenceFuture;
 pub use signal::Signal;
-pub(crate) use state::{Kin, Listening, Place, Progress, Stage, WeakFence};
+pub(crate) use state::{Kin, Listening, Place, Progress, Source, Stage, WeakFence};
 
 use crate::helpers::Crew;
 use crate::{Error, ErrorKind, Result, Stream};
@@ -40,6 +40,16 @@ impl Fence {
         if self.is_complete()? {
             return Ok(());
         }
+        self.resolves_within(timeout);
+        if self.is_complete()? {
+            return Ok(());
+        }
+        let message = format!("the fence did not resolve within {timeout:?}; its work goes on");
+        Err(Error::new(ErrorKind::Timeout, message))
+    }
+
+    /// Waits for a fence of this process, and returns whether it has resolved.
+    pub(crate) fn resolves_within(&self, timeout: Duration) -> bool {
         let start = Instant::now();
         let deadline = start.checked_add(timeout);
         while !self.0.is_resolved() {
@@ -49,11 +59,7 @@ impl Fence {
                 break;
             }
         }
-        if self.is_complete()? {
-            return Ok(());
-        }
-        let message = format!("the fence did not resolve within {timeout:?}; its work goes on");
-        Err(Error::new(ErrorKind::Timeout, message))
+        self.0.is_resolved()
     }
 
     /// Makes `stream`'s later work wait for this fence; the calling thread does not. The stream may

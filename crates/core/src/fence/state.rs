@@ -16,8 +16,10 @@ use slab::Slab;
 use super::Fence;
 use super::group::{Group, Members};
 use crate::helpers::Crew;
+use crate::ipc::Import;
 use crate::native::Event;
 use crate::process::Origin;
+use crate::server::Lane;
 use crate::spin::Spin;
 use crate::sync::atomic::AtomicU8;
 use crate::sync::atomic::Ordering::{Acquire, Release};
@@ -53,6 +55,18 @@ pub(crate) struct Place {
     pub(crate) number: u64,
 }
 
+/// What a fence stands for.
+pub(crate) enum Source {
+    /// A stream gave it to the application.
+    Stream(Weak<Lane>, Place),
+    /// It orders this stream behind another's use of a buffer, and tells nobody.
+    Order {
+        follower: u64,
+    },
+    Process(Import),
+    Other,
+}
+
 /// The same for servers whose streams can wait for each other's events.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kin {
@@ -75,8 +89,7 @@ pub(super) struct Shared {
     resolved: Condvar,
     /// The server that issues it, if one does.
     server: Option<Kin>,
-    /// Where it stands, if a stream gave it to the application.
-    place: Option<Place>,
+    source: Source,
     pub(super) origin: Origin,
     pub(super) spin: Spin,
 }
@@ -147,17 +160,13 @@ fn wake(waker: Waker) {
 }
 
 impl Fence {
-    pub(crate) fn new(server: Option<Kin>, spin: Spin) -> Self {
-        Self::at(None, server, spin)
-    }
-
-    pub(crate) fn at(place: Option<Place>, server: Option<Kin>, spin: Spin) -> Self {
+    pub(crate) fn new(source: Source, server: Option<Kin>, spin: Spin) -> Self {
         Self(Arc::new(Shared {
             stage: Apart::new(AtomicU8::new(OPEN)),
             state: Mutex::default(),
             resolved: Condvar::default(),
             server,
-            place,
+            source,
             origin: Origin::here(),
             spin,
         }))
@@ -165,7 +174,7 @@ impl Fence {
 
     /// An open fence that no device takes part in.
     pub(crate) fn on_host() -> Self {
-        Self::new(None, Spin::default())
+        Self::new(Source::Other, None, Spin::default())
     }
 
     pub(crate) fn resolved(outcome: Result<()>) -> Self {
@@ -174,8 +183,22 @@ impl Fence {
         fence
     }
 
+    pub(crate) fn source(&self) -> &Source {
+        &self.0.source
+    }
+
+    /// Where it stands, if a stream gave it to the application.
     pub(crate) fn place(&self) -> Option<Place> {
-        self.0.place
+        if let Source::Stream(_, place) = self.0.source { Some(place) } else { None }
+    }
+
+    pub(crate) fn follower(&self) -> Option<u64> {
+        if let Source::Order { follower } = self.0.source { Some(follower) } else { None }
+    }
+
+    /// Whether its work has reached the device, or it has resolved.
+    pub(crate) fn is_issued(&self) -> bool {
+        self.0.stage.load(Acquire) != OPEN
     }
 
     pub(crate) fn is_resolved(&self) -> bool {
@@ -287,7 +310,7 @@ impl Fence {
                 self.reached.resolve(Ok(()));
             }
         }
-        let reached = Fence::new(None, self.0.spin);
+        let reached = Fence::new(Source::Other, None, self.0.spin);
         let relay = Arc::new(Relay { reached: reached.clone(), _held: self.clone() });
         self.listen(Listener::Waker(relay.into(), stage));
         reached

@@ -7,8 +7,8 @@ use bytemuck::Pod;
 
 use crate::backend::{DevicePtr, EventHandle, EventKind, StreamHandle};
 use crate::buffer::{alignment_of_elements, size_of_elements};
+use crate::exit::{Visit, outlive_exit};
 use crate::native::{AdoptedMemory, Event, NativeStream, Release};
-use crate::process::{Visit, outlive_exit};
 use crate::{Buffer, Device, Error, Fence, Result, Stream, StreamOptions};
 
 impl Device {
@@ -115,7 +115,7 @@ impl Device {
         let fence = server.new_fence();
         fence.issue(&event, None);
         let arrival = Arrival { fence: fence.clone(), event: Arc::clone(&event) };
-        server.watch.wake_after(event, Waker::from(Arc::new(arrival)));
+        server.watch.wake_after(event, Waker::from(Arc::new(arrival)), None);
         fence
     }
 }

@@ -93,7 +93,7 @@ impl Stream {
         buffers: impl KernelArgs,
         call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Result<()> {
-        crate::libraries::watch_main_thread();
+        crate::exit::watch_main_thread();
         let mut args = Args::new();
         args.extend(buffers);
         self.operation(&"native", |site| {

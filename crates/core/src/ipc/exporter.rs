@@ -10,8 +10,9 @@ use super::hub::Hub;
 use super::link::{End, Link};
 use super::system::{self, Socket};
 use super::wire::{Failure, Garbled, Loan, Message};
-use super::{Block, Export, refused};
+use super::{Block, Export, beacon, refused};
 use crate::fence::{Listening, Stage};
+use crate::helpers::Crew;
 use crate::sync::lock;
 use crate::{Fence, Result};
 
@@ -93,6 +94,18 @@ impl Client {
         }
     }
 
+    /// Answers once the fence is issued.
+    fn seek(self: Arc<Self>, request: u64, fence: u64, identity: String) {
+        let fence = lock(&self.held).fences.get(&fence).map(|(fence, _)| fence.clone());
+        let Some(fence) = fence else { return self.link.send(request, &Message::Stale) };
+        fence.reaching(Stage::Issued).then(Crew::Background, move |_| {
+            self.link.send(
+                request,
+                &beacon::light(&fence, &identity).map_or(Message::Stale, Message::Lit),
+            );
+        });
+    }
+
     /// Sends a fence's outcome, once. Under the lock, so that an exit cannot come in between.
     fn report(&self, request: u64) {
         let mut held = lock(&self.held);
@@ -120,6 +133,7 @@ impl End for Client {
                     self.link.send(request, &Message::Lent(loan));
                 }
             },
+            Message::Seek { fence, identity } => self.seek(request, fence, identity),
             Message::Release => {
                 let mut held = lock(&self.held);
                 let released = (held.blocks.remove(&request), held.fences.remove(&request));

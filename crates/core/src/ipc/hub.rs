@@ -14,6 +14,7 @@ use super::link::{self, End};
 use super::refused;
 use super::system::{self, Socket};
 use crate::Result;
+use crate::exit::at_exit;
 use crate::process::{Origin, fork_depth};
 use crate::sync::lock;
 
@@ -67,7 +68,7 @@ impl Hub {
         }
         let hub = Self::start(system::place());
         let hub = hub.map_err(|cause| refused("open a socket for other processes", &cause))?;
-        system::at_exit(take_leave);
+        at_exit(take_leave);
         Ok(slot.insert(hub))
     }
 

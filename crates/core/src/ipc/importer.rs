@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use super::beacon::{Import, SLOW_POLL};
 use super::exporter::Offer;
 use super::handle::{ExportHandle, Token};
 use super::hub::Hub;
@@ -13,7 +14,9 @@ use super::link::{End, Link};
 use super::memory::Source;
 use super::refused;
 use super::system::Socket;
-use super::wire::{Garbled, Loan, Message};
+use super::wire::{Garbled, Light, Loan, Message};
+use crate::fence;
+use crate::spin::Spin;
 use crate::sync::{lock, unique_id};
 use crate::{Error, ErrorKind, Fence, Result};
 
@@ -82,8 +85,15 @@ impl Hub {
                 _ => Err(handle.withdrawn()),
             };
         }
-        let fence = Fence::on_host();
-        match self.ask(handle, Some(&fence), timeout)? {
+        let start = Instant::now();
+        let (exporter, request) = (self.reach(handle, timeout)?, unique_id());
+        let import =
+            Import { exporter: Arc::downgrade(&exporter), request, is_sought: false.into() };
+        let fence = Fence::new(fence::Source::Process(import), None, Spin::default());
+        if let Some(open) = &mut *lock(&exporter.open) {
+            open.fences.insert(request, fence.clone());
+        }
+        match exporter.open(handle, request, start, timeout)? {
             (Message::Watching | Message::Passed | Message::Failed(_), mut lease) => {
                 // The outcome ends the request on both sides.
                 lease.exporter = None;
@@ -104,42 +114,22 @@ impl Hub {
                 _ => Err(handle.withdrawn()),
             };
         }
-        match self.ask(handle, None, timeout)? {
+        let start = Instant::now();
+        match self.reach(handle, timeout)?.open(handle, unique_id(), start, timeout)? {
             (Message::Lent(loan), lease) => Ok((loan, Source::Elsewhere(lease))),
             _ => Err(handle.withdrawn()),
         }
     }
 
-    /// Gives the first answer. `fence` is resolved with the outcome, whenever that comes.
-    fn ask(
-        &'static self,
-        handle: &ExportHandle,
-        fence: Option<&Fence>,
-        timeout: Duration,
-    ) -> Result<(Message, Lease)> {
+    fn reach(&'static self, handle: &ExportHandle, timeout: Duration) -> Result<Arc<Exporter>> {
         handle.check_place(self.place)?;
         let start = Instant::now();
-        let exporter = loop {
+        loop {
             match self.connect(handle)? {
-                Some(exporter) => break exporter,
+                Some(exporter) => return Ok(exporter),
                 None if start.elapsed() >= timeout => return Err(silent(handle, timeout)),
                 None => thread::sleep(RETRY),
             }
-        };
-        let (request, (sender, answer)) = (unique_id(), mpsc::channel());
-        match &mut *lock(&exporter.open) {
-            None => return Err(ended(handle)),
-            Some(open) => {
-                open.unanswered.insert(request, sender);
-                open.fences.extend(fence.map(|fence| (request, fence.clone())));
-            }
-        }
-        exporter.link.send(request, &Message::Open(handle.secret));
-        let lease = Lease { exporter: Some(exporter), request };
-        match answer.recv_timeout(timeout.saturating_sub(start.elapsed())) {
-            Ok(message) => Ok((message, lease)),
-            Err(RecvTimeoutError::Timeout) => Err(silent(handle, timeout)),
-            Err(RecvTimeoutError::Disconnected) => Err(ended(handle)),
         }
     }
 
@@ -176,6 +166,50 @@ impl Hub {
     }
 }
 
+impl Exporter {
+    /// Gives the first answer for an export, unless `timeout` has passed since `start`.
+    fn open(
+        self: Arc<Self>,
+        handle: &ExportHandle,
+        request: u64,
+        start: Instant,
+        timeout: Duration,
+    ) -> Result<(Message, Lease)> {
+        let (answer, lease) = self.ask(request, &Message::Open(handle.secret));
+        match answer.recv_timeout(timeout.saturating_sub(start.elapsed())) {
+            Ok(message) => Ok((message, lease)),
+            Err(RecvTimeoutError::Timeout) => Err(silent(handle, timeout)),
+            Err(RecvTimeoutError::Disconnected) => Err(ended(handle)),
+        }
+    }
+
+    /// Waits for an event behind the fence of an earlier request, for as long as that `is_wanted`.
+    pub(super) fn seek(
+        self: Arc<Self>,
+        fence: u64,
+        identity: String,
+        is_wanted: impl Fn() -> bool,
+    ) -> Option<Light> {
+        let (answer, _lease) = self.ask(unique_id(), &Message::Seek { fence, identity });
+        loop {
+            match answer.recv_timeout(SLOW_POLL) {
+                Ok(Message::Lit(light)) => return Some(light),
+                Err(RecvTimeoutError::Timeout) if is_wanted() => {}
+                _ => return None,
+            }
+        }
+    }
+
+    /// The channel is closed if the process has gone.
+    fn ask(self: Arc<Self>, request: u64, question: &Message) -> (mpsc::Receiver<Message>, Lease) {
+        let (sender, answer) = mpsc::channel();
+        if lock(&self.open).as_mut().map(|open| open.unanswered.insert(request, sender)).is_some() {
+            self.link.send(request, question);
+        }
+        (answer, Lease { exporter: Some(self), request })
+    }
+}
+
 impl Lease {
     /// Tells later whether the exporter has gone, which explains a failure to open its memory.
     pub(super) fn witness(&self) -> impl Fn() -> bool + use<> {
@@ -191,10 +225,10 @@ impl End for Exporter {
 
     fn receive(self: Arc<Self>, request: u64, message: Message) -> Result<(), Garbled> {
         let outcome = match &message {
-            Message::Open(_) | Message::Release => return Err(Garbled),
+            Message::Open(_) | Message::Release | Message::Seek { .. } => return Err(Garbled),
             Message::Passed => Some(Ok(())),
             Message::Failed(failure) => Some(Err(failure.in_process(self.process))),
-            Message::Stale | Message::Lent(_) | Message::Watching => None,
+            Message::Stale | Message::Lent(_) | Message::Watching | Message::Lit(_) => None,
         };
         let mut guard = lock(&self.open);
         let Some(open) = &mut *guard else { return Ok(()) };

@@ -89,3 +89,13 @@ pub(super) fn serve(end: &Arc<dyn End>, scratch: &mut [u8]) -> bool {
     partial.drain(..used);
     true
 }
+
+#[cfg(all(test, unix, not(streamfence_loom)))]
+mod tests {
+    #[test]
+    fn only_the_other_side_ends_a_link() {
+        let passes = |code| super::is_passing(&std::io::Error::from_raw_os_error(code));
+        assert!([libc::ENOBUFS, libc::ENOMEM, libc::EAGAIN, libc::EINTR].into_iter().all(passes));
+        assert!(![libc::EPIPE, libc::ECONNRESET].into_iter().any(passes));
+    }
+}

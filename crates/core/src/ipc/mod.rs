@@ -5,9 +5,9 @@
 //! over which it hears the outcomes of fences and leases [`memory`]. The end of a link says that
 //! the other process has died.
 //!
-//! The drivers' interprocess events are not used. A stream that waits for one never finishes if the
-//! exporter is killed, so an imported fence is a host fence.
+//! An imported fence is a host fence. A stream that waits long for one also polls a [`beacon`].
 
+mod beacon;
 mod exporter;
 mod handle;
 mod hub;
@@ -26,6 +26,7 @@ use std::{fmt, io};
 use bytemuck::Pod;
 
 use crate::{Buffer, Device, Error, ErrorKind, Fence, Result};
+pub(crate) use beacon::{Beacons, Import, Kept, look_out};
 use exporter::Offer;
 pub use handle::ExportHandle;
 use handle::Subject;

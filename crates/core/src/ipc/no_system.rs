@@ -54,5 +54,3 @@ pub(super) fn random() -> io::Result<Token> {
 pub(super) fn place() -> Place {
     Place { boot: Token::default(), network: 0, user: 0 }
 }
-
-pub(super) fn at_exit(_: extern "C" fn()) {}

@@ -175,8 +175,3 @@ pub(super) fn place() -> Place {
     let network = std::fs::metadata("/proc/self/ns/net").map_or(0, |file| file.ino());
     Place { boot: boot.unwrap_or_default(), network, user: rustix::process::geteuid().as_raw() }
 }
-
-pub(super) fn at_exit(handler: extern "C" fn()) {
-    // SAFETY: the handler is a plain function that does not unwind.
-    unsafe { libc::atexit(handler) };
-}

@@ -4,7 +4,7 @@
 //! message's fields. Integers are little-endian.
 
 use super::handle::Token;
-use crate::backend::MemoryHandle;
+use crate::backend::{MemoryHandle, SharedEventHandle};
 use crate::{Error, ErrorKind};
 
 /// A longer text, such as a compiler's log, is cut.
@@ -36,7 +36,7 @@ pub(super) enum Message {
     Open(Token),
     /// From the importer: it has no more use for what it asked for.
     Release,
-    /// There is no such export.
+    /// There is no such export, or no event to be had.
     Stale,
     /// The buffer's memory stays until the release.
     Lent(Loan),
@@ -44,6 +44,21 @@ pub(super) enum Message {
     Watching,
     Passed,
     Failed(Failure),
+    /// From the importer: asks for an event behind the fence of an earlier request, on this device.
+    Seek {
+        fence: u64,
+        identity: String,
+    },
+    /// That fence is issued, and this event stands behind it.
+    Lit(Light),
+}
+
+/// An interprocess event.
+#[derive(Clone, Copy)]
+pub(super) struct Light {
+    /// Tells it from a later one that the driver gives the same handle.
+    pub(super) beacon: Token,
+    pub(super) handle: SharedEventHandle,
 }
 
 /// An exported buffer.
@@ -114,6 +129,16 @@ impl Message {
                 out.extend(native_code.unwrap_or_default().to_le_bytes());
                 out.extend(text.as_bytes());
             }
+            Self::Seek { fence, identity } => {
+                out.push(8);
+                out.extend(fence.to_le_bytes());
+                out.extend(identity.as_bytes());
+            }
+            Self::Lit(Light { beacon, handle }) => {
+                out.push(9);
+                out.extend(beacon);
+                out.extend(handle.0);
+            }
         }
         let len = (out.len() - start - 4) as u32;
         out[start..][..4].copy_from_slice(&len.to_le_bytes());
@@ -154,6 +179,10 @@ impl Message {
                 native_code: (body.byte()? != 0).then_some(body.u32()?.cast_signed()),
                 text: body.text(),
             }),
+            8 => Self::Seek { fence: body.u64()?, identity: body.text() },
+            9 => {
+                Self::Lit(Light { beacon: body.array()?, handle: SharedEventHandle(body.array()?) })
+            }
             _ => return None,
         };
         Some((request, message))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Driver;
 use crate::backend::{Collective, Collectives, ID_BYTES, RawCommunicator, RawStream};
-use crate::process::{Visit, outlive_exit};
+use crate::exit::{Visit, outlive_exit};
 use crate::{Error, ErrorKind, Result};
 
 /// Dropping it aborts it, which may block.

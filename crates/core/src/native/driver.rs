@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::ComputeBackend;
 use crate::error::Site;
+use crate::exit::Visit;
 use crate::helpers::Crew;
-use crate::process::{Origin, Visit};
+use crate::process::Origin;
 use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Fence, Result};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::adopted::interop;
 use super::{Driver, Release};
 use crate::Result;
-use crate::backend::{EventHandle, EventKind, RawEvent};
+use crate::backend::{EventHandle, EventKind, RawEvent, SharedEventHandle, SharedEvents};
 
 pub(crate) struct Event {
     driver: Arc<Driver>,
@@ -19,8 +19,33 @@ pub(crate) struct Event {
 
 impl Event {
     pub(crate) fn new(driver: &Arc<Driver>, kind: EventKind) -> Result<Self> {
-        let raw = driver.vital(|backend| backend.create_event(kind))?;
-        Ok(Self { driver: Arc::clone(driver), raw, kind, release: None, _lender: None })
+        driver
+            .vital(|backend| backend.create_event(kind))
+            .map(|raw| Self::owning(driver, raw, kind))
+    }
+
+    /// One that other processes can open, if the back end has such.
+    pub(crate) fn shared(driver: &Arc<Driver>) -> Result<Option<(Self, SharedEventHandle)>> {
+        let made =
+            driver.call(|b| b.shared_events().map(|e| e.create_shared_event()).transpose())?;
+        Ok(made.map(|(raw, handle)| (Self::owning(driver, raw, EventKind::Polled), handle)))
+    }
+
+    /// # Safety
+    ///
+    /// Another process has made and recorded it on this device. The result is only to be queried.
+    pub(crate) unsafe fn open(
+        driver: &Arc<Driver>,
+        handle: &SharedEventHandle,
+    ) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise.
+        let open = |events: &dyn SharedEvents| unsafe { events.open_shared_event(handle) };
+        let opened = driver.call(|backend| backend.shared_events().map(open).transpose())?;
+        Ok(opened.map(|raw| Self::owning(driver, raw, EventKind::Polled)))
+    }
+
+    fn owning(driver: &Arc<Driver>, raw: RawEvent, kind: EventKind) -> Self {
+        Self { driver: Arc::clone(driver), raw, kind, release: None, _lender: None }
     }
 
     /// # Safety
@@ -66,6 +91,12 @@ impl Event {
     pub(crate) fn is_complete(&self) -> Result<bool> {
         // SAFETY: the owner is alive.
         self.driver.vital(|backend| unsafe { backend.query_event(self.raw) })
+    }
+
+    /// Like [`is_complete`](Self::is_complete), where a refusal is only the caller's to hear of.
+    pub(crate) fn query_as_guest(&self) -> Result<bool> {
+        // SAFETY: the owner is alive.
+        self.driver.call(|backend| unsafe { backend.query_event(self.raw) })
     }
 
     /// The event must be sleepable.

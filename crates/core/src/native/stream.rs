@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::adopted::interop;
 use super::{Driver, Event, PinnedRange, Release};
 use crate::backend::{ComputeBackend, Copy2d, DevicePtr, Launch, Pattern, RawStream, StreamHandle};
-use crate::process::Visit;
+use crate::exit::Visit;
 use crate::{Error, ErrorKind, Result, StreamOptions};
 
 /// A native stream. Our work on it must be done when it is dropped.

@@ -92,9 +92,13 @@ impl Batcher {
     fn pour_plain(&mut self, run: &[Launch<'_>], flight: &mut Flight) -> Result<usize> {
         let len = self.length_for(run);
         if run.len() >= SHORTEST {
-            self.credit = MAX_CREDIT.min(self.credit + len.max(1));
+            self.earn(len.max(1));
         }
         if len == 0 { Ok(0) } else { self.launch(&run[..len], flight).map(|()| len) }
+    }
+
+    pub(super) fn earn(&mut self, launches: usize) {
+        self.credit = MAX_CREDIT.min(self.credit + launches);
     }
 
     pub(super) fn take_chains(&mut self) -> Vec<Chain> {

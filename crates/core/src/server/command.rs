@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Chunk, Download, Lend, Moment, NativeWork, PeerCopy, Role, StridedCopy, Upload};
+use super::{Chunk, Download, Lane, Lend, Moment, NativeWork, PeerCopy, Role, StridedCopy, Upload};
 use crate::backend::{Launch, PackedArgs, Pattern, RawKernel};
 use crate::error::Site;
 use crate::helpers::Foreign;
-use crate::memory::{Mode, Region, Staged};
+use crate::memory::{Mode, Point, Region, Staged};
 use crate::{Fence, LaunchConfig, Result, args};
 
 pub(super) struct Command {
@@ -58,7 +58,7 @@ pub(crate) enum Op {
     Wait(Fence),
     /// Orders the next command behind another stream's use of its buffers. Failure does not travel
     /// this way. It is part of that command, so it has no number and needs no room.
-    Follow(Fence),
+    Follow(Fence, Point<Lane>),
     /// Clears the stream's failure, and reports it through the fence.
     Recover(Fence),
     /// Clears a companion's failure, which its own stream has heard of.
@@ -74,6 +74,11 @@ impl Op {
             Self::Launch { kernel, config, args } => Some(Launch::new(*kernel, *config, args)),
             _ => None,
         }
+    }
+
+    pub(super) fn copy_launch(&self) -> Option<Self> {
+        let Launch { kernel, config, args, .. } = self.as_launch()?;
+        Some(Self::Launch { kernel, config, args: args.clone() })
     }
 
     /// The kernels that it launches.
@@ -96,7 +101,7 @@ impl Op {
             self,
             Self::Task(_)
                 | Self::Wait(_)
-                | Self::Follow(_)
+                | Self::Follow(..)
                 | Self::Recover(_)
                 | Self::Mark(..)
                 | Self::Lend(_)
@@ -124,7 +129,7 @@ impl Op {
             | Self::Forget
             | Self::Task(_)
             | Self::Wait(_)
-            | Self::Follow(_)
+            | Self::Follow(..)
             | Self::Recover(_)
             | Self::Mark(..) => (None, None, None),
         };

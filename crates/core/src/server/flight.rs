@@ -6,12 +6,13 @@
 mod across;
 mod doubts;
 mod loans;
+mod parking;
 mod stamps;
 
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
-use std::task::Wake;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -21,6 +22,7 @@ use super::native::Caller;
 use super::upload::WINDOW;
 use super::watch::Alarm;
 use crate::backend::{EventKind, Launch};
+use crate::forecast::Forecast;
 use crate::helpers::Crew;
 use crate::memory::{Budget, CHUNK, Timeline};
 use crate::native::{Event, NativeStream};
@@ -46,8 +48,6 @@ pub(super) const QUICK_COPY: usize = 64 << 10;
 const QUICK_STREAK: u32 = 16;
 /// How far ahead one query looks.
 const MOST_AT_ONCE: usize = 15;
-/// Unused events that an idle stream keeps.
-const SPARE_EVENTS: usize = 32;
 
 #[derive(Default)]
 struct Leg {
@@ -59,7 +59,7 @@ struct Leg {
     event: Option<Arc<Event>>,
     spent: Option<Arc<Event>>,
     alarm: Option<Alarm>,
-    is_watched: bool,
+    watched_since: Option<Instant>,
     /// Each with the stream's failure at its place.
     fences: SmallVec<[(Fence, Option<Error>); 1]>,
     /// What the leg waited for natively, and its own landing. Whoever sees the leg done must see
@@ -83,6 +83,7 @@ pub(super) struct Flight {
     /// Bounds the staging of uploads that own their bytes.
     window: Arc<Budget>,
     streak: u32,
+    forecast: Forecast,
     spare: Vec<Arc<Event>>,
     stamping: Stamping,
     doubts: Doubts,
@@ -103,6 +104,7 @@ impl Flight {
             load: 0,
             landing_bytes: 0,
             streak: 0,
+            forecast: Forecast::default(),
             spare,
             stamping,
             doubts,
@@ -306,6 +308,7 @@ impl Flight {
                 }
                 self.streak = self.streak.saturating_add(1);
                 any = true;
+                leg.watched_since.inspect(|start| self.forecast.note(*start));
                 leg.arrive();
             }
             leg.causes.retain(|cause| !cause.is_resolved());
@@ -361,43 +364,6 @@ impl Flight {
         }
         // Another stream or a sleeper may still be using it, and then destroys it.
         self.spare.extend(leg.spent.filter(|event| Arc::strong_count(event) == 1));
-    }
-
-    /// Sees to it that the lane is nudged when the oldest leg's event completes. If that has
-    /// happened, returns the fence that the leg still waits for.
-    pub(super) fn watch(&mut self) -> Result<Option<Fence>> {
-        let Some(leg) = self.legs.front() else {
-            self.spare.truncate(SPARE_EVENTS);
-            return Ok(None);
-        };
-        let Some(mut event) = leg.event.clone().filter(|_| !leg.is_watched) else {
-            return Ok(leg.causes.first().filter(|_| leg.event.is_none()).cloned());
-        };
-        if event.kind == EventKind::Polled
-            && self.legs.len() == 1
-            && self.loan.is_none()
-            && !self.lane.is_shared()
-            && let Some(alarm) = self.alarm()
-        {
-            // Nothing has been issued since, so a second event marks the same place.
-            let polled = mem::replace(&mut event, self.record(EventKind::Sleepable)?);
-            self.legs[0].kept.push(Box::new(polled));
-            self.legs[0].alarm = Some(alarm);
-            self.legs[0].event = Some(Arc::clone(&event));
-        }
-        self.legs[0].is_watched = true;
-        self.streak = 0;
-        self.lane.server.watch.wake_after(event, Arc::new(Arrival(Arc::clone(&self.lane))).into());
-        Ok(None)
-    }
-}
-
-/// Tells a lane that its oldest event is complete.
-struct Arrival(Arc<Lane>);
-
-impl Wake for Arrival {
-    fn wake(self: Arc<Self>) {
-        self.0.retire_and_nudge();
     }
 }
 

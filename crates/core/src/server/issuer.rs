@@ -4,6 +4,7 @@
 
 mod observe;
 mod pour;
+mod weave;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,8 +21,10 @@ use super::turns::Turn;
 use crate::fence::{Listening, Stage};
 use crate::helpers::Crew;
 use crate::native::{Chain, NativeStream};
-use crate::{Error, Fence, Result, WaitPolicy};
+use crate::{Error, Fence, Result, WaitPolicy, ipc};
 use observe::News;
+pub(super) use weave::Offer;
+use weave::Weaving;
 
 /// A query costs a tenth of a launch, so a run of lone launches makes one in this many steps.
 const STEPS_PER_QUERY: u32 = 8;
@@ -50,6 +53,7 @@ pub(super) struct Issuer {
     grown: Option<(usize, Instant)>,
     steps_unasked: u32,
     batcher: Batcher,
+    weaving: Weaving,
     flight: Flight,
 }
 
@@ -70,6 +74,7 @@ impl Issuer {
             grown: None,
             steps_unasked: 0,
             batcher: Batcher::default(),
+            weaving: Weaving::default(),
             flight: Flight::new(Arc::clone(&lane), stream),
             lane,
         })
@@ -128,6 +133,7 @@ impl Issuer {
                 let place = self.fences.partition_point(|(earlier, _)| *earlier <= number);
                 self.fences.insert(place, (number, fence));
             }
+            Message::Offer(offer) => self.weaving.receive(*offer),
         });
         true
     }
@@ -152,6 +158,9 @@ impl Issuer {
     /// Issues the next command, or a batch of them.
     fn issue(&mut self) -> Result<bool> {
         self.held_by = None;
+        if let Some(issued) = self.weave()? {
+            return Ok(issued);
+        }
         if self.backlog.is_empty()
             || self.flight.is_full()
             || self.waits_for_more()
@@ -191,7 +200,10 @@ impl Issuer {
         let mut numbered = 0;
         for Command { op, .. } in self.backlog.range(..count) {
             self.lane.server.pool.marks.write(op.accesses(), self.failure.as_ref());
-            numbered += u64::from(!matches!(op, Op::Follow(_)));
+            match op {
+                Op::Follow(_, of) => self.weaving.note_follow(of, self.flight.issued() + numbered),
+                _ => numbered += 1,
+            }
             if self.flight.is_in_doubt() {
                 self.flight.note_in_doubt(self.flight.issued() + numbered, op.accesses());
             }
@@ -203,12 +215,14 @@ impl Issuer {
 
     /// Arranges to be woken by whatever it is waiting for. Returns whether it may park.
     pub(super) fn prepare_to_park(&mut self) -> Result<bool> {
+        self.weaving.decline();
         self.flight.checkpoint()?;
         self.lane.offer_room();
         if self.lane.server.config.wait_policy == WaitPolicy::Spin && !self.flight.is_empty() {
             std::thread::yield_now();
             return Ok(false);
         }
+        self.held_by.as_ref().inspect(|(fence, _)| ipc::look_out(fence, &self.lane));
         let awaited = self.flight.watch()?.map(|fence| (fence, Stage::Resolved));
         for (fence, stage) in awaited.iter().chain(&self.held_by) {
             self.listening.push(fence.wake_at(*stage, Waker::from(Arc::clone(&self.lane))));
@@ -233,6 +247,9 @@ impl Issuer {
             self.flight.retire_caller();
             let lane = Arc::clone(&self.lane);
             drop(self);
+            if let Some(events) = lane.beacons.end() {
+                lane.server.unshare_events(events);
+            }
             lane.server.forget(&lane);
         });
     }
@@ -244,6 +261,7 @@ impl Issuer {
         }
         self.listening.clear();
         self.receive();
+        self.weaving.decline();
         let building = self.backlog.front().and_then(|command| command.op.building());
         self.backlog.clear();
         if self.flight.is_empty() && self.flight.loan().is_none() && building.is_none() {

@@ -22,6 +22,7 @@ use super::Server;
 use super::issuer::Issuer;
 use super::mail::{Ends, Mail};
 use crate::fence::WeakFence;
+use crate::ipc::Beacons;
 use crate::memory::{Budget, Shelf, Timeline};
 use crate::native::{Chain, NativeStream};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -39,6 +40,7 @@ pub(crate) struct Lane {
     pub(crate) track: Arc<Track>,
     pub(crate) staged: Arc<Budget>,
     pub(crate) shelf: Arc<Shelf<Lane>>,
+    pub(crate) beacons: Beacons,
     /// Hints that spare the issuer the lock. Each is set under it, with a nudge.
     wants_room: AtomicBool,
     aborted: AtomicBool,
@@ -144,6 +146,7 @@ impl Lane {
             handle,
             staged: Budget::new(server.config.queue_bytes),
             shelf: Shelf::new(id),
+            beacons: Beacons::new(),
             wants_room: AtomicBool::new(false),
             aborted: AtomicBool::new(false),
             shared: AtomicBool::new(false),

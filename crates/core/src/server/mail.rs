@@ -4,6 +4,7 @@
 //! between cores as a few dense runs of memory, and in a steady state nothing is allocated.
 
 use super::command::{Command, Op};
+use super::issuer::Offer;
 use crate::backend::{PackedArgs, RawKernel};
 use crate::error::Site;
 use crate::{Fence, LaunchConfig, prefetch};
@@ -12,6 +13,7 @@ pub(super) enum Message {
     Command(Command),
     /// Asks that the fence resolve when the commands up to this number are done. It needs no room.
     Fence(u64, Fence),
+    Offer(Box<Offer>),
 }
 
 /// A message as it is stored. Launches are the many, so the rest make way for them.
@@ -19,6 +21,7 @@ enum Letter {
     Launch { kernel: RawKernel, config: LaunchConfig, words: u32, site: Site },
     Command(Box<Command>),
     Fence(u64, Fence),
+    Offer(Box<Offer>),
 }
 
 #[derive(Default)]
@@ -63,6 +66,7 @@ impl Mail {
         self.letters.push(match message {
             Message::Command(command) => Letter::Command(Box::new(command)),
             Message::Fence(number, fence) => Letter::Fence(number, fence),
+            Message::Offer(offer) => Letter::Offer(offer),
         });
     }
 
@@ -80,6 +84,7 @@ impl Mail {
                 }
                 Letter::Command(command) => Message::Command(*command),
                 Letter::Fence(number, fence) => Message::Fence(number, fence),
+                Letter::Offer(offer) => Message::Offer(offer),
             });
         }
         self.words.clear();

@@ -53,7 +53,7 @@ pub(crate) use upload::{Chunk, Feed, Upload, WINDOW, bytes_of, chunk_size};
 
 use crate::backend::ComputeBackend;
 use crate::cache::Cache;
-use crate::fence::Kin;
+use crate::fence::{Kin, Source};
 use crate::helpers::Crew;
 use crate::ipc::Views;
 use crate::memory::{Pool, Staging};
@@ -63,7 +63,7 @@ use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{Acquire, Release};
 use crate::sync::{Mutex, unique_id};
 use crate::trace::Journal;
-use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, process, report};
+use crate::{Config, DeviceInfo, Error, Fence, Result, StreamOptions, exit, report};
 use modules::Modules;
 use turns::Turns;
 use unsharing::Unshared;
@@ -128,8 +128,9 @@ impl Server {
         info.capabilities.timing = driver.call(|b| Ok(b.timing().is_some()))?;
         info.capabilities.interop = driver.call(|b| Ok(b.interop().is_some()))?;
         info.capabilities.shared_memory = driver.call(|b| Ok(b.shared_memory().is_some()))?;
+        info.capabilities.shared_events = driver.call(|b| Ok(b.shared_events().is_some()))?;
         config.batching &= has_chains && !config.debug;
-        process::watch_exit(&info.backend);
+        exit::watch_driver(&info.backend);
         let size = if info.total_memory == 0 { usize::MAX } else { info.total_memory };
         let id = unique_id();
         let kin = match info.capabilities.interop {
@@ -207,7 +208,11 @@ impl Server {
 
     /// An open fence that this server will issue, and that stands at no place of the application's.
     pub(crate) fn new_fence(&self) -> Fence {
-        Fence::new(Some(self.kin), self.waiter_spin)
+        self.fence_from(Source::Other)
+    }
+
+    fn fence_from(&self, source: Source) -> Fence {
+        Fence::new(source, Some(self.kin), self.waiter_spin)
     }
 
     /// Refuses new work, and ends each stream when it has finished.

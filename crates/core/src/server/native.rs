@@ -17,12 +17,11 @@ use super::perform::{Outcome, Performer};
 use crate::backend::DevicePtr;
 use crate::buffer::Access;
 use crate::error::Site;
+use crate::exit::{NATIVE_CALLS, Visit, outlive_exit};
 use crate::fence::Stage;
 use crate::helpers::Crew;
 use crate::interop::{Closure, NativeCall, Queue, States};
-use crate::libraries::{NATIVE_CALLS, Running};
 use crate::memory::{Mode, Region};
-use crate::process::{Visit, outlive_exit};
 use crate::spin::Spin;
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicBool;
@@ -54,7 +53,7 @@ impl NativeWork {
 }
 
 /// Holds an exit up before it reaches the driver or the user's libraries, unless it has begun.
-fn visit() -> Option<(Visit, Running)> {
+fn visit() -> Option<(Visit, Visit)> {
     Visit::begin().zip(NATIVE_CALLS.begin())
 }
 

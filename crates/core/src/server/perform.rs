@@ -82,7 +82,7 @@ impl Performer<'_> {
                 return Ok(Outcome::Advanced);
             }
             Op::Wait(fence) => return self.wait(fence, Some(site)),
-            Op::Follow(fence) => return self.wait(fence, None),
+            Op::Follow(fence, _) => return self.wait(fence, None),
             Op::Recover(fence) => {
                 self.failure.as_ref().inspect(|failure| self.flight.note_recovery(failure));
                 self.flight.attach_next(fence.clone(), self.failure.take());

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::Server;
 use crate::Result;
+use crate::exit::{Visit, outlive_exit};
 use crate::helpers::Crew;
 use crate::memory::Staged;
-use crate::process::{Visit, outlive_exit};
 use crate::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 impl Server {

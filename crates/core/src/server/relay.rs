@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::upload::threads_for;
 use super::{Server, Side};
 use crate::backend::DevicePtr;
+use crate::exit::{Visit, outlive_exit};
 use crate::loan::share;
 use crate::memory::{CHUNK, Staged};
 use crate::native::NativeStream;
-use crate::process::{Visit, outlive_exit};
 use crate::sync::Mutex;
 use crate::{Result, StreamOptions};
 

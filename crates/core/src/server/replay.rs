@@ -7,12 +7,12 @@ use super::flight::Flight;
 use super::perform::{Outcome, Performer};
 use crate::backend::{GraphNode, Launch, PackedArgs, RawKernel, Work};
 use crate::error::Site;
+use crate::exit::Visit;
 use crate::fence::Stage;
 use crate::helpers::{Crew, Foreign};
 use crate::interop::Closure;
 use crate::memory::{Mode, Region};
 use crate::native::{Driver, NativeGraph};
-use crate::process::Visit;
 use crate::sync::Mutex;
 use crate::{Fence, Kernel, LaunchConfig, Result};
 

@@ -3,14 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use super::command::Command;
-use super::issuer::Issuer;
+use super::issuer::{Issuer, Offer};
 use super::lane::Inbox;
 use super::mail::{Mail, Message};
 use super::{Lane, Moment, Op, Role};
 use crate::backend::RawKernel;
 use crate::buffer::Access;
 use crate::error::Site;
-use crate::fence::{Place, WeakFence};
+use crate::fence::{Place, Source, WeakFence};
 use crate::memory::{Point, Points, Stripes, Uses};
 use crate::sync::MutexGuard;
 use crate::trace::Event;
@@ -92,7 +92,7 @@ impl Lane {
     }
 
     /// A fence behind all that has been submitted.
-    pub(crate) fn fence(&self) -> Fence {
+    pub(crate) fn fence(self: &Arc<Self>) -> Fence {
         if let Err(error) = self.server.driver.origin.check() {
             return Fence::resolved(Err(error));
         }
@@ -116,7 +116,7 @@ impl Lane {
     }
 
     /// A fence that resolves, well or badly, when command `number` is done or the lane is aborted.
-    pub(crate) fn fence_at(&self, number: u64) -> Fence {
+    pub(crate) fn fence_at(self: &Arc<Self>, number: u64) -> Fence {
         let mut inbox = self.inbox.lock();
         if let Some(verdict) = &inbox.verdict {
             return Fence::resolved(verdict.clone());
@@ -127,7 +127,7 @@ impl Lane {
         fence
     }
 
-    fn append_fence(&self, inbox: &mut Inbox) -> Fence {
+    fn append_fence(self: &Arc<Self>, inbox: &mut Inbox) -> Fence {
         let fence = self.register_fence(inbox);
         inbox.fenced = Some(inbox.submitted);
         let message = Message::Fence(inbox.submitted, fence.clone());
@@ -135,10 +135,10 @@ impl Lane {
         fence
     }
 
-    fn register_fence(&self, inbox: &mut Inbox) -> Fence {
+    fn register_fence(self: &Arc<Self>, inbox: &mut Inbox) -> Fence {
         inbox.forget_resolved_fences();
         let place = Place { lane: self.id, number: inbox.submitted };
-        let fence = Fence::at(Some(place), Some(self.server.kin), self.server.waiter_spin);
+        let fence = self.server.fence_from(Source::Stream(Arc::downgrade(self), place));
         inbox.fences.push_back(fence.downgrade());
         inbox.fenced = None;
         fence
@@ -156,6 +156,17 @@ impl Lane {
         if self.check_aborted().is_ok() {
             fence.resolve(Ok(()));
         }
+    }
+
+    /// Passes on another stream's launches, which get an answer in any case.
+    pub(super) fn put(&self, offer: Offer) {
+        let mut inbox = self.inbox.lock();
+        if inbox.verdict.is_none() {
+            self.post(&mut inbox).add(Message::Offer(Box::new(offer)));
+            return self.unlock_and_nudge(inbox);
+        }
+        drop(inbox);
+        offer.decline();
     }
 }
 
@@ -301,8 +312,8 @@ impl Slot<'_> {
             let from = Place { lane: id, number: point.number };
             lane.server.journal.note(Event::Waited { from, to });
         }
-        let fence = point.timeline.server.new_fence();
-        let command = Command { op: Op::Follow(fence.clone()), site: site.clone() };
+        let fence = lane.server.fence_from(Source::Order { follower: lane.id });
+        let command = Command { op: Op::Follow(fence.clone(), point.clone()), site: site.clone() };
         self.errands.lane.post(&mut self.inbox).add(Message::Command(command));
         self.errands.requests.push((point.clone(), fence));
     }

@@ -1,4 +1,4 @@
-//! Freeing and closing shared memory when the device is idle, since that stalls it.
+//! Freeing and closing shared memory and events when the device is idle, since that stalls it.
 
 use std::mem;
 use std::sync::atomic::AtomicBool;
@@ -7,13 +7,18 @@ use std::sync::{Arc, Mutex};
 
 use super::Server;
 use crate::helpers::Crew;
+use crate::ipc::Kept;
 use crate::native::Mapping;
 use crate::sync::lock;
 
-/// Mappings that nobody holds, and that the device is done with.
+/// A device that is never idle keeps the events of this many ended streams, and then makes no more.
+const MOST_ENDED: usize = 16;
+
+/// What nobody holds, and the device is done with.
 #[derive(Default)]
 pub(super) struct Unshared {
     mappings: Mutex<Vec<Mapping>>,
+    events: Mutex<Vec<Kept>>,
     /// A lane that parks after it was found busy sees this, since both took its lock.
     is_due: AtomicBool,
 }
@@ -23,6 +28,16 @@ impl Server {
         lock(&self.unshared.mappings).push(mapping);
         self.unshared.is_due.store(true, Relaxed);
         self.unshare_if_due();
+    }
+
+    pub(crate) fn may_share_events(&self) -> bool {
+        lock(&self.unshared.events).len() < MOST_ENDED
+    }
+
+    /// They go with the next call of [`unshare_if_due`](Self::unshare_if_due) that finds it idle.
+    pub(super) fn unshare_events(&self, events: Kept) {
+        lock(&self.unshared.events).push(events);
+        self.unshared.is_due.store(true, Relaxed);
     }
 
     /// Call this whenever the device may have become idle.
@@ -40,6 +55,8 @@ impl Server {
             self.unshared.is_due.store(true, Relaxed);
             return self.unshare_if_due();
         }
+        let events = mem::take(&mut *lock(&self.unshared.events));
+        drop(events);
         let mappings = mem::take(&mut *lock(&self.unshared.mappings));
         for mapping in mappings {
             let counted = mapping.is_ours().then_some(mapping.bytes);

@@ -1,7 +1,7 @@
 //! Noticing that an event has completed while its stream's thread sleeps.
 //!
-//! A helper thread asleep on the event costs nothing and wakes at once. Where the event is not of
-//! that kind, one helper polls, less and less often.
+//! A helper thread asleep on the event costs nothing. Where the event is not of that kind, one helper
+//! polls, less and less often. It also polls either kind when a [`Lookout`] expects the end.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -10,10 +10,11 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::backend::EventKind;
+use crate::exit::Visit;
+use crate::forecast::Lookout;
 use crate::helpers::Crew;
 use crate::native::Event;
-use crate::process::Visit;
-use crate::sync::{Condvar, Mutex};
+use crate::sync::{Condvar, Mutex, lock};
 
 /// CUDA blocks the caller once 56 sleepable events are queued on one of its hardware channels, and
 /// any streams may share a channel.
@@ -43,25 +44,32 @@ impl Drop for Alarm {
 struct State {
     is_polling: bool,
     /// Not yet seen by the poller.
-    added: Vec<Watched>,
+    added: Vec<Polled>,
 }
 
-struct Watched {
-    event: Arc<Event>,
-    waker: Waker,
-}
+/// An event and its waker, until the sleeper or the poller finds it complete.
+#[derive(Clone)]
+struct Watched(Arc<std::sync::Mutex<Option<(Arc<Event>, Waker)>>>);
 
 impl Watched {
-    /// Wakes its waker if the event is complete or the device lost, or else gives itself back.
-    fn check(self) -> Option<Self> {
-        if Visit::begin().is_some_and(|_visit| matches!(self.event.is_complete(), Ok(false))) {
-            return Some(self);
-        }
+    /// Wakes its waker if the event is complete or the device lost. Returns whether it is still open.
+    fn check(&self) -> bool {
+        let mut watched = lock(&self.0);
+        let is_over = |(event, _): &mut (Arc<Event>, Waker)| {
+            Visit::begin().is_none_or(|_visit| !matches!(event.is_complete(), Ok(false)))
+        };
+        let Some((event, waker)) = watched.take_if(is_over) else { return watched.is_some() };
         // The stream reuses an event only if nobody else has it.
-        drop(self.event);
-        self.waker.wake();
-        None
+        drop((watched, event));
+        waker.wake();
+        false
     }
+}
+
+struct Polled {
+    watched: Watched,
+    has_sleeper: bool,
+    lookout: Option<Lookout>,
 }
 
 impl Watch {
@@ -71,51 +79,67 @@ impl Watch {
         taken.ok().map(|_| Alarm(Arc::clone(self)))
     }
 
-    pub(crate) fn wake_after(self: &Arc<Self>, event: Arc<Event>, waker: Waker) {
-        let (watch, watched) = (Arc::clone(self), Watched { event, waker });
-        if watched.event.kind != EventKind::Sleepable {
-            return watch.poll(watched);
+    pub(crate) fn wake_after(
+        self: &Arc<Self>,
+        event: Arc<Event>,
+        waker: Waker,
+        lookout: Option<Lookout>,
+    ) {
+        let bed = (event.kind == EventKind::Sleepable).then(|| Arc::clone(&event));
+        let watched = Watched(Arc::new(Some((event, waker)).into()));
+        let (has_sleeper, has_lookout) = (bed.is_some(), lookout.is_some());
+        if has_lookout || !has_sleeper {
+            self.poll(Polled { watched: watched.clone(), has_sleeper, lookout });
         }
+        let (watch, Some(bed)) = (Arc::clone(self), bed) else { return };
         Crew::Server.spawn(move || {
             // The query has the last word, also if this fails.
-            let _ = watched.event.sleep();
-            if let Some(unfinished) = watched.check() {
-                watch.poll(unfinished);
+            let _ = bed.sleep();
+            drop(bed);
+            if watched.check() {
+                watch.poll(Polled { watched, has_sleeper: false, lookout: None });
+            } else if has_lookout {
+                watch.added.notify_all();
             }
         });
     }
 
-    fn poll(self: Arc<Self>, watched: Watched) {
+    fn poll(self: &Arc<Self>, polled: Polled) {
         let mut state = self.state.lock();
-        state.added.push(watched);
+        state.added.push(polled);
         let is_polling = std::mem::replace(&mut state.is_polling, true);
         drop(state);
         if is_polling {
             self.added.notify_all();
         } else {
-            Crew::Server.spawn(move || self.poll_until_none_is_left());
+            let watch = Arc::clone(self);
+            Crew::Server.spawn(move || watch.poll_until_none_is_left());
         }
     }
 
     fn poll_until_none_is_left(&self) {
-        let mut open = Vec::new();
+        let mut open: Vec<Polled> = Vec::new();
         let mut last_added = Instant::now();
         loop {
+            let regular = (last_added.elapsed() / POLL_SHARE).clamp(SHORTEST_POLL, LONGEST_POLL);
+            let mut pause = Duration::MAX;
+            open.retain_mut(|Polled { watched, has_sleeper, lookout }| {
+                let expected = lookout.as_mut().and_then(Lookout::pause);
+                let own = expected.into_iter().chain((!*has_sleeper).then_some(regular)).min();
+                own.filter(|_| watched.check()).map(|own| pause = pause.min(own)).is_some()
+            });
             let mut state = self.state.lock();
             if state.added.is_empty() {
                 if open.is_empty() {
                     state.is_polling = false;
                     return;
                 }
-                let pause = (last_added.elapsed() / POLL_SHARE).clamp(SHORTEST_POLL, LONGEST_POLL);
                 state = self.added.wait(state, Some(pause));
             }
-            if !state.added.is_empty() {
-                open.append(&mut state.added);
+            if state.added.iter().any(|polled| !polled.has_sleeper) {
                 last_added = Instant::now();
             }
-            drop(state);
-            open = open.into_iter().filter_map(Watched::check).collect();
+            open.append(&mut state.added);
         }
     }
 }

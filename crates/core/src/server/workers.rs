@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use super::issuer::Issuer;
 use super::lane::Parking;
+use crate::exit::{self, Visit};
 use crate::native::Driver;
-use crate::process::{self, Visit};
 use crate::spin::Spin;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::atomic::{AtomicIsize, AtomicUsize};
@@ -101,9 +101,9 @@ impl Workers {
     fn drive(&self, mut issuer: Box<Issuer>) -> Option<Box<Issuer>> {
         let visit = Visit::begin();
         loop {
-            if visit.is_none() || process::is_exiting() {
+            if visit.is_none() || exit::is_exiting() {
                 drop(visit);
-                break issuer.abort(&process::outlive_exit());
+                break issuer.abort(&exit::outlive_exit());
             }
             match self.guard(|| self.turn(&mut issuer)) {
                 Ok(true) => {}

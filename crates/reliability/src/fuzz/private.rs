@@ -40,7 +40,19 @@ pub fn messages() -> Vec<Vec<u8>> {
         element_bytes: 8,
         identity: "cpu".into(),
     };
-    let each = [Lent(loan), Failed(failure), Open([3; 16]), Release, Stale, Watching, Passed];
+    let light = wire::Light { beacon: [4; 16], handle: crate::backend::SharedEventHandle([5; _]) };
+    let seek = Seek { fence: 8, identity: "cpu".into() };
+    let each = [
+        seek,
+        Lit(light),
+        Lent(loan),
+        Failed(failure),
+        Open([3; 16]),
+        Release,
+        Stale,
+        Watching,
+        Passed,
+    ];
     each.iter().map(|message| frame(9, message)).collect()
 }
 

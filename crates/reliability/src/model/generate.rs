@@ -105,6 +105,7 @@ impl Author {
                 let (to, from) = if self.random.bool() { (own, other) } else { (other, own) };
                 self.add(Op::Run { stream, work: Work::Copy { to, from }, times: 1 });
             }
+            16 => self.rally(stream)?,
             12..44 => {
                 let work = self.work(device)?;
                 let is_burst = matches!(&work, Work::Launch { to, formula, .. }
@@ -115,6 +116,29 @@ impl Author {
             44..58 => self.transfer(stream)?,
             58..87 => self.synchronize(stream)?,
             _ => self.use_graph(stream)?,
+        }
+        Some(())
+    }
+
+    /// Two streams take turns on some bytes, which the server batches if enough of that piles up.
+    fn rally(&mut self, stream: usize) -> Option<()> {
+        let device = device_of(stream);
+        let other = device * STREAMS_PER_DEVICE + self.random.usize(..STREAMS_PER_DEVICE);
+        let to = self.slice(device).filter(|to| to.len <= 48)?;
+        let (mut from, nap_micros) = (Slice { len: 0, ..to }, self.random.u32(..150));
+        self.add(Op::Task { stream, ending: Ending::Pass, nap_micros });
+        for turn in 0..self.random.usize(8..30) {
+            if self.chance(4) {
+                self.write_something();
+                self.buffers.iter().find(|live| live.name == to.buffer)?;
+            }
+            if self.chance(10) || self.buffers.iter().all(|live| live.name != from.buffer) {
+                from = self.slice(device).filter(|from| !overlap(to, *from))?;
+            }
+            let formula = Formula { mixes: true, key: self.random.u64(..1000), nap_micros: 0 };
+            let (work, times) =
+                (Work::Launch { to, from, formula }, 1 + self.random.usize(..5) / 3);
+            self.add(Op::Run { stream: [stream, other][turn % 2], work, times });
         }
         Some(())
     }

@@ -45,7 +45,7 @@ struct Rescue {
 impl Wake for Rescue {
     fn wake(self: Arc<Self>) {
         if let Some(event) = self.event.upgrade().filter(|_| self.cause.is_complete().is_err()) {
-            self.server.watch.wake_after(event, Waker::noop().clone());
+            self.server.watch.wake_after(event, Waker::noop().clone(), None);
         }
     }
 }

@@ -103,7 +103,7 @@ impl Issuer {
         let (server, Command { op, site }) = (&self.lane.server, &self.backlog[0]);
         let number = self.flight.issued() + 1;
         match op {
-            Op::Follow(_) | Op::Forget => return,
+            Op::Follow(..) | Op::Forget => return,
             Op::Wait(fence) => {
                 if let Some(from) = fence.place() {
                     let to = Place { lane: self.lane.id, number: number + 1 };
