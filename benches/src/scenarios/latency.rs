@@ -1,15 +1,19 @@
 //! The time from a launch until its thread knows that it is done.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use super::join;
-use crate::contenders::{CUBECL, DRIVER, OURS};
+use crate::contenders::driver::Driver;
+use crate::contenders::{CUBECL, Contender, DRIVER, OURS, skip};
 use crate::goal::{Goal, Other};
 use crate::report::Unit;
 use crate::scenario::{Pace, Round, Scenario, seconds};
+use crate::seat::Seat;
 use crate::workload::{Checked, Kernels, Step, steps};
 
 const ALONE: &str = "launch and wait";
@@ -17,7 +21,9 @@ const ALONE: &str = "launch and wait";
 pub fn all(quick: bool) -> Vec<Scenario> {
     let beside_size = if quick { 64 } else { 1024 };
     let singles = [
-        after(ALONE, Duration::ZERO).goals([Goal::time(1.15, DRIVER), Goal::speed(2.0, CUBECL)]),
+        after(ALONE, Duration::ZERO)
+            .baseline("driver, handed over", handed_over)
+            .goals([Goal::time(1.15, DRIVER), Goal::speed(2.0, CUBECL)]),
         on_tokio().goals([Goal::time(1.5, Other::in_row(ALONE, DRIVER))]),
         read().goals([Goal::time(1.3, DRIVER), Goal::speed(2.0, CUBECL)]),
         beside_long_kernels()
@@ -43,6 +49,52 @@ fn after(name: &str, pause: Duration) -> Scenario {
     Scenario::new(name, Unit::Seconds, move |seat| {
         let mut lane = seat.lane()?;
         Ok(move |round| launch_and_wait(&mut lane, round, pause))
+    })
+}
+
+/// The least that a server can take: another thread spins for the order, launches, and waits for an
+/// event, while this one spins for the answer.
+fn handed_over(seat: &Seat) -> Result<impl FnMut(Round) -> Result<Vec<f64>> + use<>> {
+    #[derive(Default)]
+    #[repr(align(128))]
+    struct Count(AtomicUsize);
+
+    impl Count {
+        fn wait_past(&self, index: usize) {
+            while self.0.load(Acquire) <= index {
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    if seat.info.backend != "cuda" || thread::available_parallelism()?.get() < 4 {
+        return skip("it needs CUDA, and four cores");
+    }
+    let mut lane = Checked::new(Driver::untracked(&seat.info)?.lane()?);
+    Ok(move |round: Round| {
+        let steps = steps(Kernels::Same, round.size, round.seed);
+        let [ordered, done] = <[Count; 2]>::default();
+        let serve = || {
+            let outcome = steps.iter().enumerate().try_for_each(|(index, step)| {
+                ordered.wait_past(index);
+                lane.launch(*step).and_then(|()| lane.set_fence(0))?;
+                lane.wait_fence(0).map(|()| done.0.store(index + 1, Release))
+            });
+            done.0.store(usize::MAX, Release);
+            outcome
+        };
+        let time = |index| {
+            let start = Instant::now();
+            ordered.0.store(index + 1, Release);
+            done.wait_past(index);
+            start.elapsed().as_secs_f64()
+        };
+        let times = thread::scope(|scope| {
+            let server = scope.spawn(serve);
+            let times = (0..steps.len()).map(time).collect();
+            join(server).map(|()| times)
+        })?;
+        lane.check(&steps).map(|()| times)
     })
 }
 

@@ -1,5 +1,6 @@
 //! Spinning before a sleep.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use crate::WaitPolicy;
@@ -11,6 +12,15 @@ const WINDOW: Duration = Duration::from_micros(100);
 const GREEDY: Duration = Duration::from_micros(30);
 /// What a waiter that never sleeps gets of that on a small machine.
 const LEAST_GREEDY: Duration = Duration::from_micros(10);
+
+/// A yield this long has given a whole time slice to a thread that computes.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+/// For this long afterwards, the thread sleeps instead. A sleeper is woken at once, and elsewhere.
+const CROWDED: Duration = Duration::from_millis(5);
+
+thread_local! {
+    static LAST_SLOW_YIELD: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// How long to spin, and how politely.
 #[derive(Clone, Copy, Default)]
@@ -52,8 +62,15 @@ impl Spin {
         }
         if elapsed < self.greedy {
             std::hint::spin_loop();
-        } else {
-            std::thread::yield_now();
+            return true;
+        }
+        let is_crowded = LAST_SLOW_YIELD.get().is_some_and(|then| start + elapsed < then + CROWDED);
+        if is_crowded && self.window != Duration::MAX {
+            return false;
+        }
+        std::thread::yield_now();
+        if start.elapsed() - elapsed > SLOW_YIELD {
+            LAST_SLOW_YIELD.set(Some(Instant::now()));
         }
         true
     }

@@ -1,6 +1,7 @@
 //! When the pool takes memory from the driver, when it hands it back, and whether to wait instead.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::{Grant, Pool};
 use crate::backend::ALIGNMENT;
@@ -17,6 +18,8 @@ const SEGMENT: usize = 32 * MIB;
 /// A pool that grows past its greatest need by this share, and `SLACK`, sheds free segments first.
 const SPARE_SHARE: usize = 8;
 const SLACK: usize = 64 * MIB;
+/// How long short work in flight gets to free its memory. A large segment takes as long to obtain.
+const GRACE: Duration = Duration::from_micros(300);
 
 /// Where segments come from.
 pub(crate) trait Source {
@@ -82,10 +85,18 @@ impl<T: Timeline, S: Source> Pool<T, S> {
     #[cold]
     pub(super) fn grow(&self, bytes: usize, len: usize, stream: u64) -> Result<Grant<'_, T>> {
         let mut segments = self.segments.lock();
-        // Another thread may have grown the pool meanwhile, or a shelf may hold enough.
-        drop(self.gathered());
-        if let Some(grant) = self.search(len, stream) {
-            return Ok(grant);
+        let start = Instant::now();
+        loop {
+            // Another thread may have grown the pool meanwhile, or a shelf may hold enough.
+            let MemoryStats { pending, reserved, .. } = self.stats();
+            if let Some(grant) = self.search(len, stream) {
+                return Ok(grant);
+            }
+            let may_grow_much = len > SMALL && len <= self.limit - reserved;
+            if pending == 0 || !may_grow_much || start.elapsed() > GRACE {
+                break;
+            }
+            std::thread::yield_now();
         }
         // Free segments are all too short for this request. If sizes keep rising, they always will be.
         let MemoryStats { in_use, pending, peak, .. } = self.stats();
