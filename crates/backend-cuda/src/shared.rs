@@ -10,10 +10,10 @@ use streamfence_core::backend::support::{too_large, uuid_text, written};
 use streamfence_core::backend::{
     DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents, SharedMemory,
 };
-use streamfence_core::{Error, ErrorKind, Result};
+use streamfence_core::{ErrorKind, Result};
 
 use crate::device::Context;
-use crate::status::{OUT_OF_MEMORY, Status};
+use crate::status::OUT_OF_MEMORY;
 
 // SAFETY: each method is the driver call of the same meaning. All back ends of a device use its
 // primary context, which counts how often it has opened a handle.
@@ -55,7 +55,11 @@ unsafe impl SharedMemory for Context {
         let opened = self.with(|api| unsafe {
             Ok(written(|memory| api.cuIpcOpenMemHandle_v2(memory, handle, flags)))
         })?;
-        opened.map(DevicePtr).map_err(refusal_to_open)
+        // A dead context may be the exporter's. If it is ours, the next call says so.
+        opened.map(DevicePtr).map_err(|status| match status.kind() {
+            ErrorKind::DeviceLost => status.as_kind(ErrorKind::Driver),
+            _ => status.into(),
+        })
     }
 
     unsafe fn close_shared(&self, memory: DevicePtr, _: usize) -> Result<()> {
@@ -81,16 +85,8 @@ unsafe impl SharedEvents for Context {
     unsafe fn open_shared_event(&self, handle: &SharedEventHandle) -> Result<RawEvent> {
         let handle = CUipcEventHandle { reserved: handle.0.map(|byte| byte as c_char) };
         // SAFETY: the handle is another process's, and the driver writes one of ours.
-        let opened = self
-            .with(|api| unsafe { Ok(written(|event| api.cuIpcOpenEventHandle(event, handle))) })?;
-        opened.map(|event| RawEvent::from_ptr(event)).map_err(refusal_to_open)
-    }
-}
-
-/// A dead context may be the exporter's. If it is ours, the next call says so.
-fn refusal_to_open(status: Status) -> Error {
-    match status.kind() {
-        ErrorKind::DeviceLost => status.as_kind(ErrorKind::Driver),
-        _ => status.into(),
+        let event =
+            self.with(|api| unsafe { written(|event| api.cuIpcOpenEventHandle(event, handle)) })?;
+        Ok(RawEvent::from_ptr(event))
     }
 }

@@ -46,14 +46,23 @@ pub struct BufferArg<'a>(pub(crate) Access<'a>);
 /// A list of arguments that is built at run time.
 ///
 /// ```
-/// # use streamfence_core::{Args, Buffer};
-/// # fn list<'a>(inputs: &'a [Buffer<f32>], output: &'a Buffer<f32>) -> Args<'a> {
+/// # use streamfence::{Args, LaunchConfig};
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let source = r#"extern "C" __global__ void sum(const int* a, const int* b, int* to) {
+///     *to = *a + *b;
+/// }"#;
+/// let sum = stream.device().compile(source)?.kernel("sum")?;
+/// let (inputs, output) = ([stream.upload(&[1])?, stream.upload(&[2])?], stream.alloc::<i32>(1)?);
+///
 /// let mut args = Args::new();
-/// for input in inputs {
+/// for input in &inputs {
 ///     args.push(input);
 /// }
-/// args.push(output.overwrite()).push(output.len() as u32);
-/// # args }
+/// args.push(output.overwrite());
+/// // SAFETY: the arguments match, and the one thread touches one element of each.
+/// unsafe { stream.launch(&sum, LaunchConfig::new([1; 3], [1; 3]), args)? };
+/// assert_eq!(stream.download(&output)?.wait_sync()?, [3]);
+/// # Ok::<(), streamfence::BoxError>(())
 /// ```
 #[derive(Clone, Default)]
 pub struct Args<'a> {

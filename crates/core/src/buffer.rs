@@ -17,6 +17,16 @@ use crate::{BufferArg, Device, Error, Result};
 /// Any stream of its device may use it, with no manual fence: a read follows the last write, and a
 /// write follows earlier reads and writes, for each byte. Dropping it never blocks, and the memory
 /// is reused only when the work on it is done.
+///
+/// ```
+/// # let device = streamfence::open("auto")?;
+/// let (writer, reader) = (device.stream()?, device.stream()?);
+/// let buffer = writer.zeros::<u32>(4)?;
+/// writer.fill(&mut buffer.slice(2..)?, 7)?;
+/// // The read follows the writes with no fence.
+/// assert_eq!(reader.download(&buffer)?.wait_sync()?, [0, 0, 7, 7]);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 pub struct Buffer<T> {
     storage: SharedStorage,
     region: Region,
@@ -54,6 +64,13 @@ pub(crate) fn alignment_of_elements<T>() -> u64 {
 impl<T: Pod> Buffer<T> {
     /// The same memory as elements of another type, like a clone in every other way. The bytes
     /// must divide into such elements, and be aligned for them.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let bits = stream.upload(&[1.0f32])?.cast::<u32>()?;
+    /// assert_eq!(stream.download(&bits)?.wait_sync()?, [1.0f32.to_bits()]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
         let (Region { address, bytes, .. }, size) = (self.region, size_of::<U>());
         let alignment = alignment_of_elements::<U>();

@@ -19,6 +19,14 @@ use crate::{
 ///
 /// Streams, buffers and kernels keep the server alive too. When the last of them goes, it finishes
 /// its work in the background, frees everything and ends.
+///
+/// ```
+/// let device = streamfence::open("auto")?;
+/// let clone = device.clone();
+/// let stream = std::thread::spawn(move || clone.stream()).join().unwrap()?;
+/// assert_eq!(*stream.device(), device);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Handle>);
 
@@ -73,6 +81,15 @@ impl Device {
     }
 
     /// Makes a stream. A device has at most 4,096.
+    ///
+    /// ```
+    /// # use streamfence::StreamOptions;
+    /// # let device = streamfence::open("auto")?;
+    /// let most_urgent = *device.info().priorities.start();
+    /// let stream = device.stream_with(StreamOptions::default().label("decode").priority(most_urgent))?;
+    /// assert_eq!((stream.label(), stream.priority()), ("decode", most_urgent));
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn stream_with(&self, options: StreamOptions) -> Result<Stream> {
         let info = self.info();
         if !info.priorities.contains(&options.priority) {
@@ -97,6 +114,18 @@ impl Device {
     ///
     /// A GPU's driver waits for running kernels when it loads a module, and stalls other launches
     /// meanwhile. Compile at start-up where you can.
+    ///
+    /// ```
+    /// # use streamfence::{CompileOptions, ErrorKind};
+    /// # let device = streamfence::open("auto")?;
+    /// let source = r#"extern "C" __global__ void set(int* x) { *x = VALUE; }"#;
+    /// let module = device.compile_with(source, &CompileOptions::default().define("VALUE", 7))?;
+    /// assert_eq!(module.kernel("set")?.name(), "set");
+    ///
+    /// let error = device.compile(source).unwrap_err();
+    /// assert!(error.kind() == ErrorKind::Compile && error.message().contains("VALUE"));
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn compile_with(&self, source: &str, options: &CompileOptions) -> Result<Module> {
         self.health()?;
         let (source, options) = clean_source(source, options)?;
@@ -149,6 +178,17 @@ impl Device {
     /// Hands unused memory back to the driver. It does not wait for work in flight.
     ///
     /// Unpinning stalls a GPU, so if any stream has work, pinned memory goes later, when none has.
+    ///
+    /// ```
+    /// # let device = streamfence::open("auto")?;
+    /// # let stream = device.stream()?;
+    /// let buffer = stream.alloc::<u8>(1 << 20)?;
+    /// assert_eq!(device.memory().in_use, 1 << 20);
+    /// drop(buffer);
+    /// device.trim()?;
+    /// assert_eq!(device.memory().reserved, 0);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn trim(&self) -> Result<()> {
         let server = self.server();
         server.driver.lost.is_complete()?;
@@ -183,6 +223,18 @@ impl Device {
     ///
     /// If that takes longer than `timeout`, unissued work is skipped, open fences fail with
     /// [`ErrorKind::Shutdown`], and this gives [`ErrorKind::Timeout`].
+    ///
+    /// ```
+    /// # use streamfence::ErrorKind;
+    /// # use std::time::Duration;
+    /// # let device = streamfence::open("auto")?;
+    /// # let stream = device.stream()?;
+    /// let read = stream.download(&stream.upload(&[1, 2])?)?;
+    /// device.shutdown(Duration::from_secs(30))?;
+    /// assert_eq!(read.wait_sync()?, [1, 2]);
+    /// assert_eq!(device.stream().unwrap_err().kind(), ErrorKind::Shutdown);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn shutdown(&self, timeout: Duration) -> Result<()> {
         let server = self.server();
         server.driver.origin.check()?;

@@ -50,6 +50,15 @@ pub enum ErrorKind {
 /// Why a call or a piece of submitted work failed.
 ///
 /// Cloning is cheap: every fence that a failure reaches shares the first cause.
+///
+/// ```
+/// # use streamfence::ErrorKind;
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let error = stream.write(&mut stream.alloc(2)?, &[1, 2, 3]).unwrap_err();
+/// assert_eq!((error.kind(), error.operation()), (ErrorKind::InvalidArgument, Some("write")));
+/// assert!(error.location().is_some());
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 

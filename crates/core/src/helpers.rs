@@ -30,6 +30,14 @@ pub(crate) enum Crew {
     Background,
 }
 
+/// What becomes of a job if the system is out of threads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shortage {
+    RunHere,
+    Wait,
+    Drop,
+}
+
 /// A forked child must not touch its parent's pools, whose locks may be held and whose threads are
 /// gone.
 static POOLS: [[Pool; 3]; 32] = [const { [const { Pool::new() }; 3] }; 32];
@@ -38,15 +46,20 @@ impl Crew {
     /// Runs `job` on another thread. A panic in it is reported by the panic hook and goes no further.
     /// If the system is out of threads, a job of the server's runs on this one.
     pub(crate) fn spawn(self, job: impl FnOnce() + Send + 'static) {
-        self.dispatch(job, self == Self::Server);
+        self.dispatch(job, if self == Self::Server { Shortage::RunHere } else { Shortage::Wait });
     }
 
     /// For a job that waits for the calling thread, and so can never run on it.
     pub(crate) fn spawn_apart(self, job: impl FnOnce() + Send + 'static) {
-        self.dispatch(job, false);
+        self.dispatch(job, Shortage::Wait);
     }
 
-    fn dispatch(self, job: impl FnOnce() + Send + 'static, may_run_here: bool) {
+    /// For a job that nothing depends on.
+    pub(crate) fn try_spawn(self, job: impl FnOnce() + Send + 'static) {
+        self.dispatch(job, Shortage::Drop);
+    }
+
+    fn dispatch(self, job: impl FnOnce() + Send + 'static, shortage: Shortage) {
         #[cfg(streamfence_loom)]
         let Some(job) = crate::models::thread::help(job) else { return };
         process::watch_forks();
@@ -55,10 +68,10 @@ impl Crew {
         state.jobs.push_back(Box::new(job));
         // If the system is out of threads, those that hold them may be waiting for this very job.
         while let Err(mut stuck) = pool.summon(state) {
-            if may_run_here {
+            if shortage != Shortage::Wait {
                 let job = stuck.jobs.pop_back();
                 drop(stuck);
-                return job.into_iter().for_each(run);
+                return job.into_iter().filter(|_| shortage == Shortage::RunHere).for_each(run);
             }
             if stuck.threads > 0 {
                 return;

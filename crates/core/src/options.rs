@@ -123,6 +123,14 @@ impl CompileOptions {
 }
 
 /// The shape of a launch.
+///
+/// ```
+/// # use streamfence::LaunchConfig;
+/// let tiles = LaunchConfig::new([64, 64, 1], [16, 16, 1]).shared_bytes(2 * 16 * 16 * 4);
+/// let LaunchConfig { grid, block, .. } = LaunchConfig::linear(1000);
+/// assert!(grid[0] * block[0] >= 1000);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct LaunchConfig {

@@ -13,6 +13,14 @@ pub(crate) type Slot<T> = Mutex<Option<T>>;
 
 /// A value that is handed over once its work is done, by [`wait_sync`](Self::wait_sync) or
 /// `.await`. Dropping it discards the value and cancels nothing.
+///
+/// ```
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let (a, b) = (stream.upload(&[1, 2])?, stream.upload(&[3])?);
+/// let both = stream.download(&a)?.zip(stream.download(&b)?);
+/// assert_eq!(both.map(|(a, b)| [a, b].concat()).wait_sync()?, [1, 2, 3]);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[must_use = "the value, or the failure, comes from waiting"]
 pub struct Pending<T> {
     fence: Fence,

@@ -20,6 +20,17 @@ use crate::{Device, Result};
 /// see it in between. Dropping it never blocks, and returns the memory to the device's pool.
 ///
 /// It stays readable after a shutdown or the loss of the device. In a forked child it is empty.
+///
+/// ```
+/// # let device = streamfence::open("auto")?;
+/// # let stream = device.stream()?;
+/// let (mut host, mut buffer) = (device.pinned::<u32>(2)?, stream.alloc(2)?);
+/// host.copy_from_slice(&[1, 2]);
+/// let host = stream.write_pinned(&mut buffer, host)?.wait_sync()?;
+/// stream.fill(&mut buffer.slice(1..)?, 7)?;
+/// assert_eq!(*stream.read_pinned(&buffer, host)?.wait_sync()?, [1, 7]);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 pub struct Pinned<T> {
     /// A transfer has a second reference, which keeps the memory from the pool if this one is
     /// dropped. None if there are no bytes.

@@ -16,7 +16,7 @@ const LEAST_GREEDY: Duration = Duration::from_micros(10);
 /// A yield this long has given a whole time slice to a thread that computes.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 /// For this long afterwards, the thread sleeps instead. A sleeper is woken at once, and elsewhere.
-const CROWDED: Duration = Duration::from_millis(5);
+const CROWDED: Duration = Duration::from_millis(1);
 
 thread_local! {
     static LAST_SLOW_YIELD: Cell<Option<Instant>> = const { Cell::new(None) };

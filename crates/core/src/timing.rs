@@ -11,6 +11,15 @@ use crate::sync::Mutex;
 use crate::{Error, ErrorKind, Fence, Pending, Result, Stream};
 
 /// A fence that also notes when the device reached it. [`Stream::timed_fence`] makes one.
+///
+/// ```
+/// # use std::time::Duration;
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let before = stream.timed_fence()?;
+/// stream.zeros::<u32>(1 << 20)?;
+/// assert!(stream.timed_fence()?.since(&before)?.wait_sync()? > Duration::ZERO);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[derive(Clone)]
 #[must_use = "it ends a batch, and is of use only to measure with"]
 pub struct TimedFence(pub(crate) Arc<Moment>);
@@ -36,6 +45,17 @@ impl TimedFence {
 /// So the time leaves out the stream's earlier work, whatever the first operation waits for, and
 /// any delay in submitting it. Later delays count if they leave the device idle, which
 /// [`Stream::time`] prevents.
+///
+/// ```
+/// # use streamfence::Timer;
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let timer = Timer::start(&stream)?;
+/// stream.zeros::<u32>(1 << 20)?;
+/// let first = timer.stop(&stream)?;
+/// stream.zeros::<u32>(1 << 20)?;
+/// assert!(first.wait_sync()? < timer.stop(&stream)?.wait_sync()?);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[must_use = "the time comes from `stop`"]
 pub struct Timer {
     stream: Stream,

@@ -39,6 +39,13 @@ const FAMILIES: &[Family] = &[
 ];
 
 /// Every device that can be opened, GPUs first. To learn why one is missing, [`open`] it.
+///
+/// ```
+/// for info in streamfence::devices() {
+///     assert_eq!(streamfence::open(&info.spec())?.info().name, info.name);
+/// }
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 pub fn devices() -> Vec<DeviceInfo> {
     FAMILIES.iter().filter_map(|family| (family.list)().ok()).flatten().collect()
 }

@@ -8,6 +8,8 @@ scenarios![
     a_failed_fence_gets_no_event,
     the_event_of_an_exporter_that_faults_or_dies_passes_nothing.alone(),
     a_refused_event_only_costs_time,
+    an_importer_that_asked_for_an_event_leaves_no_descriptor.alone(),
+    a_stream_keeps_few_events_of_many_exporters,
 ];
 
 fn start(cx: &Context) -> Outcome<(Rig, Stream, Partner)> {
@@ -36,6 +38,9 @@ fn await_polls(rig: &Rig) {
 fn a_waiting_stream_goes_on_before_the_exporter_has_noticed(cx: &Context) -> Outcome {
     let (rig, stream, mut partner) = start(cx)?;
     let shared = rig.device.import_buffer::<u32>(&partner.export("share 7"), patience())?;
+    // Opening the event must not wait for this kernel.
+    rig.warm_up(&stream)?;
+    let busy = rig.gate(&rig.device.stream()?, Hold::Device)?;
     // The second round uses the same event, which has been complete.
     for round in 1..=2 {
         let fence = wait_behind_gate(&mut partner, &stream, &["step 1"])?;
@@ -48,6 +53,7 @@ fn a_waiting_stream_goes_on_before_the_exporter_has_noticed(cx: &Context) -> Out
         partner.tell("complete");
         reported.wait_sync()?;
     }
+    busy.open();
     assert_eq!(rig.probe.calls(Call::OpenSharedEvent), 1);
     Ok(())
 }
@@ -97,4 +103,36 @@ fn a_refused_event_only_costs_time(cx: &Context) -> Outcome {
         stream.synchronize()?;
     }
     Ok(rig.device.health()?)
+}
+
+fn an_importer_that_asked_for_an_event_leaves_no_descriptor(cx: &Context) -> Outcome {
+    let (_rig, stream, mut partner) = start(cx)?;
+    let (gate, (signal, manual)) = (Gate::on_host(&stream)?, Fence::manual());
+    let exports = [stream.fence().export()?, manual.export()?];
+    let descriptors = || std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+    let before = descriptors();
+    for export in &exports {
+        partner.tell("new-stream");
+        partner.import("wait", export);
+    }
+    thread::sleep(5 * MOMENT);
+    assert_eq!(descriptors(), before + 1);
+    partner.kill();
+    eventually("the link is closed", || descriptors() == before);
+    gate.open();
+    signal.complete();
+    Ok(())
+}
+
+fn a_stream_keeps_few_events_of_many_exporters(cx: &Context) -> Outcome {
+    let (rig, stream, mut partner) = start(cx)?;
+    for opened in 1..=12 {
+        partner.tell("new-stream");
+        wait_behind_gate(&mut partner, &stream, &[])?;
+        eventually("the event is opened", || rig.probe.calls(Call::OpenSharedEvent) == opened);
+        partner.tell("open");
+        stream.synchronize()?;
+    }
+    eventually("the old events are closed", || rig.probe.live(Object::Event) <= 8);
+    Ok(())
 }

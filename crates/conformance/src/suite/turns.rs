@@ -13,6 +13,7 @@ scenarios![
     streams_of_unequal_priority_share_no_batch,
     a_refused_chain_leaves_each_stream_its_launches,
     nothing_waits_for_a_later_turn,
+    a_reader_does_not_wait_for_a_writers_later_kernels,
     a_turn_follows_its_own_streams_earlier_waits,
     failure_passes_from_turn_to_turn_through_bytes,
     an_overwrite_in_a_turn_clears_its_mark,
@@ -229,5 +230,27 @@ fn an_overwrite_in_a_turn_clears_its_mark(cx: &Context) -> Outcome {
         rally.check()?;
         assert_holds(&rally.streams[0], &bad, &[turns; LEN]);
     }
+    Ok(())
+}
+
+/// The older stream is far ahead, and has more in flight than it may.
+fn a_reader_does_not_wait_for_a_writers_later_kernels(cx: &Context) -> Outcome {
+    let rig = cx.open()?;
+    let [writer, reader] = rig.streams();
+    let (sum, mut other) = (reader.zeros(LEN)?, writer.zeros(LEN)?);
+    rig.warm_up(&reader)?;
+    let (backlog, mut parts) = (Gate::on_host(&reader)?, Vec::new());
+    rig.set(&reader, &sum, 0)?;
+    for value in 1..=4 {
+        let part = parts.push_mut(writer.alloc(LEN)?);
+        rig.set(&writer, part, value)?;
+        rig.add(&reader, &sum, part)?;
+    }
+    writer.synchronize()?;
+    let held = rig.gate(&writer, Hold::Device)?;
+    (0..1500).try_for_each(|key| rig.step(&writer, &mut other, key))?;
+    backlog.open();
+    assert_holds(&reader, &sum, &[10; LEN]);
+    held.open();
     Ok(())
 }

@@ -146,7 +146,7 @@ impl State {
     }
 
     fn obey_on_device(&mut self, cx: &Context, command: &str, argument: &str) -> Result<String> {
-        let (rig, stream) = &*self.device.get_or_insert_with(|| {
+        let (rig, stream) = self.device.get_or_insert_with(|| {
             let rig = cx.open().expect("the partner's device should open");
             let [stream] = rig.streams();
             (rig, stream)
@@ -179,6 +179,7 @@ impl State {
                     if argument == "sleeper" { Call::SynchronizeEvent } else { Call::QueryEvent };
                 rig.probe.stall_next(call, fence);
             }
+            "new-stream" => *stream = rig.device.stream()?,
             "fault" => rig.fault(stream)?,
             "refuse-events" => {
                 rig.probe.fail(Call::CreateSharedEvent, 0..1, Error::new(ErrorKind::Driver, "no"));

@@ -30,6 +30,16 @@ impl Device {
     /// about one such compile for each core, and the rest wait their turn.
     ///
     /// Dropping the result cancels nothing, so it is a way to fill the cache ahead of time.
+    ///
+    /// ```
+    /// # use streamfence::CompileOptions;
+    /// # let device = streamfence::open("auto")?;
+    /// let source = r#"extern "C" __global__ void add(int* x, int n) { *x += n; }"#;
+    /// let compiling = device.compile_async(source, &CompileOptions::default());
+    /// let stream = device.stream()?; // Meanwhile.
+    /// let add = compiling.wait_sync()?.kernel("add")?;
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn compile_async(&self, source: &str, options: &CompileOptions) -> Pending<Module> {
         let slot = Arc::new(Slot::new(None));
         let fence = self.health().and_then(|()| {

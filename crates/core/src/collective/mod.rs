@@ -36,16 +36,23 @@ use member::{Member, Ticket};
 /// submission, on whichever streams, and every rank must submit matching ones in the same order.
 ///
 /// ```
-/// # use streamfence_core::*;
-/// # fn f(device: &Device, id: &CommunicatorId, rank: usize) -> Result<()> {
-/// let options = CommunicatorOptions::default();
-/// let communicator = Communicator::join(device, id, rank, 2, options)?.wait_sync()?;
-/// let stream = device.stream()?;
-/// let mut data = stream.upload(&[1.0f32, 2.0])?;
-/// communicator.all_reduce_in_place(&stream, &mut data, Reduction::Sum)?;
-/// assert_eq!(stream.download(&data)?.wait_sync()?, [2.0, 4.0]);
-/// communicator.close().wait_sync()
-/// # }
+/// # use streamfence::{Communicator, CommunicatorId, CommunicatorOptions, Reduction};
+/// let devices = [streamfence::open("cpu")?, streamfence::open("cpu")?];
+/// let id = CommunicatorId::new(&devices[0])?;
+/// let run = |rank: usize| {
+///     let (device, options) = (&devices[rank], CommunicatorOptions::default());
+///     let communicator = Communicator::join(device, &id, rank, 2, options)?.wait_sync()?;
+///     let stream = device.stream()?;
+///     let mut data = stream.upload(&[1.0f32, 2.0])?;
+///     communicator.all_reduce_in_place(&stream, &mut data, Reduction::Sum)?;
+///     assert_eq!(stream.download(&data)?.wait_sync()?, [2.0, 4.0]);
+///     communicator.close().wait_sync()
+/// };
+/// std::thread::scope(|scope| {
+///     let other = scope.spawn(|| run(1));
+///     run(0).and(other.join().unwrap())
+/// })?;
+/// # Ok::<(), streamfence::BoxError>(())
 /// ```
 ///
 /// # Failure
@@ -166,6 +173,23 @@ impl Communicator {
 
     /// Submits the operations that `fill` adds as one command, in which they proceed side by side.
     /// If `fill` fails, none is submitted.
+    ///
+    /// ```
+    /// # use streamfence::{Communicator, CommunicatorId};
+    /// # let device = streamfence::open("cpu")?;
+    /// # let stream = device.stream()?;
+    /// # let id = CommunicatorId::new(&device)?;
+    /// # let communicator = Communicator::join(&device, &id, 0, 1, Default::default())?.wait_sync()?;
+    /// // Passes a value round a ring, which here has one rank.
+    /// let (rank, size) = (communicator.rank(), communicator.size());
+    /// let (ours, mut theirs) = (stream.upload(&[7u32])?, stream.alloc::<u32>(1)?);
+    /// communicator.group(&stream, |group| {
+    ///     group.send(&ours, (rank + 1) % size)?;
+    ///     group.receive(&mut theirs, (rank + size - 1) % size)
+    /// })?;
+    /// assert_eq!(stream.download(&theirs)?.wait_sync()?, [7]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn group(
         &self,

@@ -25,6 +25,15 @@ use state::{Listener, Shared};
 ///
 /// A fence that is still held when the server reaches it ends a batch of launches, so drop the ones
 /// that you do not need.
+///
+/// ```
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// stream.zeros::<f32>(1024)?;
+/// let fence = stream.fence();
+/// tokio::runtime::Runtime::new()?.block_on(async { fence.clone().await })?;
+/// assert!(fence.is_complete()?);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[derive(Clone)]
 pub struct Fence(Arc<Shared>);
 
@@ -64,6 +73,19 @@ impl Fence {
 
     /// Makes `stream`'s later work wait for this fence; the calling thread does not. The stream may
     /// be on any device. If the fence fails, so does the stream.
+    ///
+    /// ```
+    /// # use streamfence::{ErrorKind, Fence};
+    /// # use std::time::Duration;
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let (signal, fence) = Fence::manual();
+    /// fence.wait_async(&stream)?;
+    /// let early = stream.fence().wait_timeout(Duration::from_millis(1));
+    /// assert_eq!(early.unwrap_err().kind(), ErrorKind::Timeout);
+    /// signal.complete();
+    /// stream.synchronize()?;
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn wait_async(&self, stream: &Stream) -> Result<()> {
         self.0.origin.check()?;
@@ -78,6 +100,14 @@ impl Fence {
 
     /// Calls `callback` with the outcome, on a helper thread and never inside this call. It may
     /// block, submit work and drop any handle.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let (sender, receiver) = std::sync::mpsc::channel();
+    /// stream.fence().on_complete(move |outcome| drop(sender.send(outcome)));
+    /// assert!(receiver.recv()?.is_ok());
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {
         self.then(Crew::Background, callback);
     }
@@ -104,6 +134,17 @@ impl Fence {
 
     /// A fence that resolves with the first outcome among `fences`, good or bad. With no fences it
     /// fails at once.
+    ///
+    /// ```
+    /// # use streamfence::Fence;
+    /// let ((first, a), (second, b)) = (Fence::manual(), Fence::manual());
+    /// let (any, all) = (Fence::any([a.clone(), b.clone()]), Fence::all([a, b]));
+    /// first.complete();
+    /// assert!(any.is_complete()? && !all.is_complete()?);
+    /// second.fail("too late");
+    /// assert!(all.wait_sync().is_err());
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn any(fences: impl IntoIterator<Item = Fence>) -> Fence {
         group::join(fences.into_iter().collect(), group::Rule::Any)
     }

@@ -123,6 +123,25 @@ impl Graph {
 
     /// Changes one argument of a launch, counting from 0, to another of the same size.
     ///
+    /// ```
+    /// # use streamfence::LaunchConfig;
+    /// # let device = streamfence::open("auto")?;
+    /// # let stream = device.stream()?;
+    /// let source = r#"extern "C" __global__ void add(int* x, int n) { *x += n; }"#;
+    /// let add = device.compile(source)?.kernel("add")?;
+    /// let (mut x, recording) = (stream.upload(&[0])?, device.record()?);
+    /// // SAFETY: the arguments match, and the one thread touches one element.
+    /// unsafe { recording.stream().launch(&add, LaunchConfig::new([1; 3], [1; 3]), (&mut x, 1))? };
+    /// let mut graph = recording.finish()?;
+    ///
+    /// graph.launch(&stream)?;
+    /// // SAFETY: the kernel may add any number.
+    /// unsafe { graph.set_arg(graph.launches_of(&add)[0], 1, 10)? };
+    /// graph.launch(&stream)?;
+    /// assert_eq!(stream.download(&x)?.wait_sync()?, [11]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
+    ///
     /// # Safety
     ///
     /// The launch must then keep the promises of [`Stream::launch`].

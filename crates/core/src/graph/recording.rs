@@ -67,13 +67,18 @@ impl Device {
     /// Starts recording a [`Graph`].
     ///
     /// ```
-    /// # use streamfence_core::{Buffer, Result, Stream};
-    /// # fn replay(stream: &Stream, to: &mut Buffer<u32>, from: &Buffer<u32>) -> Result<()> {
-    /// let recording = stream.device().record()?;
-    /// recording.stream().copy(to, from)?;
+    /// # let device = streamfence::open("auto")?;
+    /// # let stream = device.stream()?;
+    /// let (mut from, mut to) = (stream.alloc::<u32>(1)?, stream.alloc(1)?);
+    /// let recording = device.record()?;
+    /// recording.stream().copy(&mut to, &from)?;
     /// let graph = recording.finish()?;
-    /// graph.launch(stream)?.wait_sync()
-    /// # }
+    /// for value in [1, 2] {
+    ///     stream.fill(&mut from, value)?;
+    ///     graph.launch(&stream)?;
+    ///     assert_eq!(stream.download(&to)?.wait_sync()?, [value]);
+    /// }
+    /// # Ok::<(), streamfence::BoxError>(())
     /// ```
     pub fn record(&self) -> Result<Recording> {
         self.health()?;

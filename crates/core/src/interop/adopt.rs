@@ -18,6 +18,17 @@ impl Device {
     /// `release` runs on a helper thread once the last handle has gone and the device is done with
     /// the memory, or soon after this call fails.
     ///
+    /// ```
+    /// # use streamfence::DevicePtr;
+    /// let device = streamfence::open("cpu")?;
+    /// let mut theirs = vec![1u32, 2];
+    /// let address = DevicePtr::from_ptr(theirs.as_mut_ptr());
+    /// // SAFETY: the CPU's memory is the host's, and the callback keeps these two elements alive.
+    /// let buffer = unsafe { device.adopt_buffer::<u32>(address, 2, move || drop(theirs))? };
+    /// assert_eq!(device.stream()?.download(&buffer)?.wait_sync()?, [1, 2]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
+    ///
     /// # Safety
     ///
     /// The `len` elements must be initialised memory that this device can use until `release` runs.

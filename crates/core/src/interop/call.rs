@@ -69,18 +69,18 @@ impl Stream {
     /// [`host_task`](Self::host_task).
     ///
     /// ```
-    /// # use streamfence_core::{Buffer, Result, Stream};
-    /// # unsafe fn scale(stream: *mut (), x: *mut f32, n: usize) -> std::io::Result<()> { Ok(()) }
-    /// # fn f(stream: &Stream, x: &mut Buffer<f32>) -> Result<()> {
-    /// let n = x.len();
-    /// // SAFETY: `scale` queues work on the stream, which stays within `n` elements.
+    /// let stream = streamfence::open("cpu")?.stream()?;
+    /// let mut x = stream.upload(&[21.0f32])?;
+    /// // SAFETY: the closure stays within the buffer, which is host memory. On a GPU, it would give
+    /// // the address and `call.stream()` to a library.
     /// unsafe {
-    ///     stream.native((x,), move |call| {
-    ///         let raw = call.stream().ok_or("this needs a GPU")?;
-    ///         Ok(scale(raw.as_ptr(), call.buffers()[0].as_ptr(), n)?)
-    ///     })
+    ///     stream.native((&mut x,), |call| {
+    ///         *call.buffers()[0].as_ptr::<f32>() *= 2.0;
+    ///         Ok(())
+    ///     })?;
     /// }
-    /// # }
+    /// assert_eq!(stream.download(&x)?.wait_sync()?, [42.0]);
+    /// # Ok::<(), streamfence::BoxError>(())
     /// ```
     ///
     /// # Safety

@@ -7,6 +7,8 @@
 //! Making and destroying them is slow, so an exporting stream has one, its beacon, and records it
 //! again for each fence that is asked about. An earlier fence is then seen late, but never early.
 
+use std::collections::HashMap;
+use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
@@ -29,7 +31,7 @@ use crate::{Fence, StreamOptions, WaitPolicy};
 const PATIENCE: Duration = Duration::from_millis(1);
 /// Between polls, when the end is not expected.
 pub(super) const SLOW_POLL: Duration = Duration::from_millis(100);
-/// The other processes' beacons that one stream opens.
+/// The other processes' beacons that one stream keeps open.
 const MOST_OPENED: usize = 8;
 
 /// A stream's own beacon, and those that it has opened. It has none once it has ended.
@@ -38,7 +40,7 @@ pub(crate) struct Beacons(Mutex<Option<Kept>>);
 #[derive(Default)]
 pub(crate) struct Kept {
     own: Option<Beacon>,
-    opened: Vec<(Token, Event)>,
+    opened: HashMap<Token, Event>,
     forecast: Forecast,
 }
 
@@ -102,40 +104,39 @@ pub(crate) struct Import {
 pub(crate) fn look_out(fence: &Fence, lane: &Arc<Lane>) {
     if let Source::Process(import) = fence.source()
         && lane.server.info.capabilities.shared_events
+        && lane.server.config.wait_policy != WaitPolicy::Sleep
         && !import.is_sought.swap(true, Relaxed)
     {
         let (fence, lane, start) = (fence.clone(), Arc::clone(lane), Instant::now());
-        Crew::Background.spawn(move || _ = follow(&fence, &lane, start));
+        Crew::Background.try_spawn(move || _ = follow(&fence, &lane, start));
     }
 }
 
 fn follow(fence: &Fence, lane: &Lane, start: Instant) -> Option<()> {
     let Source::Process(import) = fence.source() else { return None };
     let is_open_after = |pause| !fence.resolves_within(pause) && lane.check_aborted().is_ok();
-    let driver = &lane.server.driver;
+    let server = &lane.server;
     is_open_after(PATIENCE).then_some(())?;
-    let identity = lane.beacons.with(|_| driver.shared_identity().ok())?;
+    let identity = lane.beacons.with(|_| server.driver.shared_identity().ok())?;
     let light = import
         .exporter
         .upgrade()?
         .seek(import.request, identity, || is_open_after(Duration::ZERO))?;
-    let (index, forecast) = lane.beacons.with(|Kept { opened, forecast, .. }| {
-        let known = opened.iter().position(|(beacon, _)| *beacon == light.beacon);
-        if known.is_none() && opened.len() < MOST_OPENED && lane.server.may_share_events() {
+    let mut lookout = lane.beacons.with(|Kept { opened, forecast, .. }| {
+        if !opened.contains_key(&light.beacon) && server.may_share_events() {
+            if opened.len() == MOST_OPENED {
+                server.unshare_events(Kept { opened: mem::take(opened), ..Kept::default() });
+            }
             // SAFETY: the exporter has recorded it, on the device that we named.
-            opened.push((light.beacon, unsafe { Event::open(driver, &light.handle) }.ok()??));
-            return Some((opened.len() - 1, *forecast));
+            opened.insert(light.beacon, unsafe { Event::open(&server.driver, &light.handle) }?);
         }
-        Some((known?, *forecast))
+        Some(forecast.lookout(start))
     })?;
-    let mut lookout = forecast.lookout(start);
-    let expects = lane.server.config.wait_policy != WaitPolicy::Sleep;
     loop {
-        if lane.beacons.with(|kept| kept.opened[index].1.query_as_guest().ok())? {
+        if lane.beacons.with(|kept| kept.opened.get(&light.beacon)?.glance())? {
             fence.resolve(Ok(()));
         }
-        let expected = lookout.pause().filter(|_| expects);
-        if !is_open_after(expected.map_or(SLOW_POLL, |pause| pause.min(SLOW_POLL))) {
+        if !is_open_after(lookout.pause().map_or(SLOW_POLL, |pause| pause.min(SLOW_POLL))) {
             return lock(&lane.beacons.0).as_mut().map(|kept| kept.forecast.note(start));
         }
     }

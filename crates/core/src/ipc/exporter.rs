@@ -97,12 +97,14 @@ impl Client {
     /// Answers once the fence is issued.
     fn seek(self: Arc<Self>, request: u64, fence: u64, identity: String) {
         let fence = lock(&self.held).fences.get(&fence).map(|(fence, _)| fence.clone());
-        let Some(fence) = fence else { return self.link.send(request, &Message::Stale) };
-        fence.reaching(Stage::Issued).then(Crew::Background, move |_| {
-            self.link.send(
-                request,
-                &beacon::light(&fence, &identity).map_or(Message::Stale, Message::Lit),
-            );
+        let Some(fence) = fence.filter(|fence| fence.place().is_some()) else {
+            return self.link.send(request, &Message::Stale);
+        };
+        let client = Arc::downgrade(&self);
+        fence.reaching(Stage::Issued).then(Crew::Server, move |_| {
+            let Some(client) = client.upgrade() else { return };
+            let light = beacon::light(&fence, &identity);
+            client.link.send(request, &light.map_or(Message::Stale, Message::Lit));
         });
     }
 

@@ -115,6 +115,25 @@ impl Device {
     /// This blocks until the exporter answers, or gives [`ErrorKind::Timeout`]. The memory counts
     /// only in the exporter's figures. Imports of one allocation on one device order their uses as
     /// slices of one buffer do; against all other uses, only fences order them.
+    ///
+    /// ```
+    /// # use streamfence::Fence;
+    /// # use std::time::Duration;
+    /// # let device = streamfence::open("auto")?;
+    /// # let stream = device.stream()?;
+    /// # if cfg!(target_os = "linux") {
+    /// let mut shared = stream.alloc_shared::<u32>(2)?;
+    /// stream.fill(&mut shared, 7)?;
+    /// let (memory, ready) = (shared.export()?, stream.fence().export()?);
+    ///
+    /// // In any process that has been sent the two handles:
+    /// let timeout = Duration::from_secs(5);
+    /// let imported = device.import_buffer::<u32>(memory.handle(), timeout)?;
+    /// Fence::import(ready.handle(), timeout)?.wait_async(&stream)?;
+    /// assert_eq!(stream.download(&imported)?.wait_sync()?, [7, 7]);
+    /// # }
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn import_buffer<T: Pod>(
         &self,
         handle: &ExportHandle,

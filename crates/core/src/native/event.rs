@@ -31,17 +31,16 @@ impl Event {
         Ok(made.map(|(raw, handle)| (Self::owning(driver, raw, EventKind::Polled), handle)))
     }
 
+    /// Gives nothing for any failure, since even a fault may be the other process's.
+    ///
     /// # Safety
     ///
-    /// Another process has made and recorded it on this device. The result is only to be queried.
-    pub(crate) unsafe fn open(
-        driver: &Arc<Driver>,
-        handle: &SharedEventHandle,
-    ) -> Result<Option<Self>> {
+    /// Another process has made and recorded it on this device. The result is only to be glanced at.
+    pub(crate) unsafe fn open(driver: &Arc<Driver>, handle: &SharedEventHandle) -> Option<Self> {
         // SAFETY: the caller's promise.
-        let open = |events: &dyn SharedEvents| unsafe { events.open_shared_event(handle) };
-        let opened = driver.call(|backend| backend.shared_events().map(open).transpose())?;
-        Ok(opened.map(|raw| Self::owning(driver, raw, EventKind::Polled)))
+        let open = |events: &dyn SharedEvents| unsafe { events.open_shared_event(handle) }.ok();
+        let raw = driver.call(|backend| Ok(backend.shared_events().and_then(open))).ok()??;
+        Some(Self::owning(driver, raw, EventKind::Polled))
     }
 
     fn owning(driver: &Arc<Driver>, raw: RawEvent, kind: EventKind) -> Self {
@@ -93,10 +92,10 @@ impl Event {
         self.driver.vital(|backend| unsafe { backend.query_event(self.raw) })
     }
 
-    /// Like [`is_complete`](Self::is_complete), where a refusal is only the caller's to hear of.
-    pub(crate) fn query_as_guest(&self) -> Result<bool> {
+    /// Whether an [opened](Self::open) event is complete, or nothing for any failure.
+    pub(crate) fn glance(&self) -> Option<bool> {
         // SAFETY: the owner is alive.
-        self.driver.call(|backend| unsafe { backend.query_event(self.raw) })
+        self.driver.call(|backend| Ok(unsafe { backend.query_event(self.raw) }.ok())).ok()?
     }
 
     /// The event must be sleepable.

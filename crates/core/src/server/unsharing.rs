@@ -11,8 +11,8 @@ use crate::ipc::Kept;
 use crate::native::Mapping;
 use crate::sync::lock;
 
-/// A device that is never idle keeps the events of this many ended streams, and then makes no more.
-const MOST_ENDED: usize = 16;
+/// A device that is never idle keeps this many sets of unused events, and then makes no more.
+const MOST_UNUSED: usize = 16;
 
 /// What nobody holds, and the device is done with.
 #[derive(Default)]
@@ -31,11 +31,11 @@ impl Server {
     }
 
     pub(crate) fn may_share_events(&self) -> bool {
-        lock(&self.unshared.events).len() < MOST_ENDED
+        lock(&self.unshared.events).len() < MOST_UNUSED
     }
 
     /// They go with the next call of [`unshare_if_due`](Self::unshare_if_due) that finds it idle.
-    pub(super) fn unshare_events(&self, events: Kept) {
+    pub(crate) fn unshare_events(&self, events: Kept) {
         lock(&self.unshared.events).push(events);
         self.unshared.is_due.store(true, Relaxed);
     }

@@ -45,17 +45,21 @@ struct State {
     is_polling: bool,
     /// Not yet seen by the poller.
     added: Vec<Polled>,
+    /// Whether a sleeper has ended a wait, which the poller should then forget.
+    is_stale: bool,
 }
 
 /// An event and its waker, until the sleeper or the poller finds it complete.
 #[derive(Clone)]
-struct Watched(Arc<std::sync::Mutex<Option<(Arc<Event>, Waker)>>>);
+struct Watched(Arc<std::sync::Mutex<Option<Wait>>>);
+
+type Wait = (Arc<Event>, Waker);
 
 impl Watched {
     /// Wakes its waker if the event is complete or the device lost. Returns whether it is still open.
     fn check(&self) -> bool {
         let mut watched = lock(&self.0);
-        let is_over = |(event, _): &mut (Arc<Event>, Waker)| {
+        let is_over = |(event, _): &mut Wait| {
             Visit::begin().is_none_or(|_visit| !matches!(event.is_complete(), Ok(false)))
         };
         let Some((event, waker)) = watched.take_if(is_over) else { return watched.is_some() };
@@ -99,6 +103,7 @@ impl Watch {
             if watched.check() {
                 watch.poll(Polled { watched, has_sleeper: false, lookout: None });
             } else if has_lookout {
+                watch.state.lock().is_stale = true;
                 watch.added.notify_all();
             }
         });
@@ -129,7 +134,7 @@ impl Watch {
                 own.filter(|_| watched.check()).map(|own| pause = pause.min(own)).is_some()
             });
             let mut state = self.state.lock();
-            if state.added.is_empty() {
+            if !std::mem::take(&mut state.is_stale) && state.added.is_empty() {
                 if open.is_empty() {
                     state.is_polling = false;
                     return;

@@ -28,6 +28,16 @@ impl Stream {
     ///
     /// It gives [`ErrorKind::OutOfMemory`] as soon as the end of that work would not make room: it
     /// never waits for a buffer to be dropped.
+    ///
+    /// ```
+    /// # use streamfence::Config;
+    /// let device = streamfence::open_with("auto", Config::default().memory_limit(1 << 20))?;
+    /// let (first, second) = (device.stream()?, device.stream()?);
+    /// drop(first.zeros::<u8>(1 << 20)?);
+    /// let buffer = second.alloc_when_free::<u8>(1 << 20).wait_sync()?;
+    /// assert_eq!(buffer.len(), 1 << 20);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn alloc_when_free<T: Pod>(&self, len: usize) -> Allocation<T> {
         let site = self.site(&"alloc_when_free");

@@ -32,6 +32,15 @@ use crate::{
 /// A queue of work that runs in the order of submission, from however many threads. Clones submit
 /// to the same queue. Work starts without a flush, and dropping the stream cancels nothing.
 ///
+/// ```
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// let mut buffer = stream.zeros::<u32>(2)?;
+/// stream.fill(&mut buffer, 7)?;
+/// // The calls above only queued their work. This waits for all of it.
+/// assert_eq!(stream.download(&buffer)?.wait_sync()?, [7, 7]);
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
+///
 /// # Failure
 ///
 /// A stream behaves like a function with `?` after each step. What a call can know, it returns, and
@@ -112,6 +121,18 @@ impl Stream {
     /// Queues a kernel. The shape is checked against the limits of the device and the kernel, and
     /// the arguments' sizes against the kernel's parameters where the driver tells them.
     ///
+    /// ```
+    /// # use streamfence::LaunchConfig;
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let source = r#"extern "C" __global__ void add(int* x, int n) { *x += n; }"#;
+    /// let add = stream.device().compile(source)?.kernel("add")?;
+    /// let mut x = stream.upload(&[40])?;
+    /// // SAFETY: the arguments match, and the one thread touches one element.
+    /// unsafe { stream.launch(&add, LaunchConfig::new([1; 3], [1; 3]), (&mut x, 2))? };
+    /// assert_eq!(stream.download(&x)?.wait_sync()?, [42]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
+    ///
     /// # Safety
     ///
     /// The arguments must match the kernel's parameters. The kernel must stay within its buffers,
@@ -159,6 +180,15 @@ impl Stream {
     ///
     /// It may submit work, wait, and drop any handle. It holds the stream until it returns, so it
     /// must not wait for this stream's later work, or for room on it.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let (sender, receiver) = std::sync::mpsc::channel();
+    /// stream.host_task(move || Ok(sender.send("the earlier work is done")?))?;
+    /// stream.synchronize()?;
+    /// assert!(receiver.try_recv().is_ok());
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn host_task(
         &self,
@@ -184,6 +214,13 @@ impl Stream {
 
     /// Calls `work` now, on this thread, and hands its value over once what it submitted to the
     /// stream is done.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let buffer = stream.enqueue(|stream| stream.zeros::<f32>(8))?.wait_sync()?;
+    /// assert_eq!(buffer.len(), 8);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn enqueue<T>(&self, work: impl FnOnce(&Stream) -> Result<T>) -> Result<Pending<T>> {
         let value = work(self)?;
         Ok(Pending::new(self.fence(), Arc::new(Mutex::new(Some(value)))))
@@ -201,6 +238,20 @@ impl Stream {
 
     /// Queues the end of a failure: the work that follows runs again. The fence resolves with the
     /// failure that was cleared, if there was one.
+    ///
+    /// ```
+    /// # use streamfence::ErrorKind;
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// stream.host_task(|| Err("no input".into()))?;
+    /// let skipped = stream.upload(&[1])?;
+    /// assert_eq!(stream.recover()?.wait_sync().unwrap_err().kind(), ErrorKind::Task);
+    /// stream.synchronize()?;
+    ///
+    /// // The bytes that were never written still give the cause.
+    /// let error = stream.download(&skipped)?.wait_sync().unwrap_err();
+    /// assert!(error.to_string().contains("no input"));
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn recover(&self) -> Result<Fence> {
         self.operation(&"recover", |site| Ok(self.lane().admit(self.blocks)?.recover(site.clone())))

@@ -44,6 +44,15 @@ impl Device {
     ///
     /// When the thread has ended and the handles are gone, the stream finishes its work and ends.
     /// Only the handles keep the device alive; the thread does not.
+    ///
+    /// ```
+    /// # let device = streamfence::open("auto")?;
+    /// let buffer = device.thread_stream()?.upload(&[1, 2])?;
+    /// // The other thread's stream follows this one's by itself.
+    /// let read = std::thread::spawn(move || device.thread_stream()?.download(&buffer)?.wait_sync());
+    /// assert_eq!(read.join().unwrap()?, [1, 2]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     pub fn thread_stream(&self) -> Result<Stream> {
         self.health()?;
         let known = CLAIMS.with_borrow(|claims| {

@@ -23,6 +23,21 @@ impl Stream {
     /// the stream is empty. The call then lasts while its chunks go out, which is after the buffer's
     /// uses on other streams. To never block, write slices within the bound, or use
     /// [`write_vec`](Self::write_vec).
+    ///
+    /// ```
+    /// # use streamfence::{Config, ErrorKind, Fence};
+    /// let device = streamfence::open_with("auto", Config::default().queue_commands(2))?;
+    /// let (stream, (signal, gate)) = (device.stream()?.no_wait(), Fence::manual());
+    /// let mut buffer = stream.alloc::<u32>(1)?;
+    /// gate.wait_async(&stream)?;
+    /// stream.fill(&mut buffer, 1)?;
+    /// assert_eq!(stream.fill(&mut buffer, 2).unwrap_err().kind(), ErrorKind::QueueFull);
+    ///
+    /// signal.complete();
+    /// tokio::runtime::Runtime::new()?.block_on(stream.room(0))?;
+    /// stream.fill(&mut buffer, 2)?;
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[must_use]
     pub fn no_wait(&self) -> Stream {
         Self { blocks: false, ..self.clone() }

@@ -15,9 +15,13 @@ use crate::{Buffer, Error, Result};
 /// row to the start of the next.
 ///
 /// ```
-/// # use streamfence_core::Rows;
-/// // Packs the first 16 columns of a matrix that has 100 rows and 64 columns.
-/// let rows = Rows::new(100, 16).source_stride(64);
+/// # use streamfence::Rows;
+/// # let stream = streamfence::open("auto")?.stream()?;
+/// // Packs the first two columns of a matrix that has three.
+/// let (matrix, mut packed) = (stream.upload(&[1, 2, 3, 4, 5, 6])?, stream.alloc(4)?);
+/// stream.copy_2d(&mut packed, &matrix, Rows::new(2, 2).source_stride(3))?;
+/// assert_eq!(stream.download(&packed)?.wait_sync()?, [1, 2, 4, 5]);
+/// # Ok::<(), streamfence::BoxError>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]

@@ -28,6 +28,15 @@ impl Stream {
     ///
     /// The stream is held until `work` returns, so the time leaves out pauses between submissions.
     /// The hold ends early at a fence or a download, at a full queue, and after 100 ms.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let mut buffer = stream.alloc::<u32>(1 << 20)?;
+    /// let time = stream.time(|stream| stream.fill(&mut buffer, 1))?.wait_sync()?;
+    /// assert!(time > Duration::ZERO);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn time(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<Pending<Duration>> {
         let (signal, gathered) = Fence::manual();

@@ -34,6 +34,15 @@ impl Stream {
     /// Queues a copy between buffers of the same length, which must not overlap.
     ///
     /// One of them may be on any other device. Its uses there are ordered with the copy as well.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let elsewhere = streamfence::open("cpu")?.stream()?.upload(&[1, 2])?;
+    /// let mut here = stream.alloc(2)?;
+    /// stream.copy(&mut here, &elsewhere)?;
+    /// assert_eq!(stream.download(&here)?.wait_sync()?, [1, 2]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn copy<T: Pod>(&self, to: &mut Buffer<T>, from: &Buffer<T>) -> Result<()> {
         self.operation(&"copy", |site| {

@@ -28,6 +28,16 @@ impl Stream {
     /// The data is copied before the call returns, by several threads if there is much. More than
     /// the queue's bound in bytes goes in chunks, and the call lasts until the device has taken all
     /// but the last few.
+    ///
+    /// ```
+    /// # let stream = streamfence::open("auto")?.stream()?;
+    /// let buffer = stream.upload(&[1, 2, 3])?;
+    /// stream.write(&mut buffer.slice(1..)?, &[8, 9])?;
+    /// let mut host = [0; 3];
+    /// stream.read_into(&buffer, &mut host)?;
+    /// assert_eq!(host, [1, 8, 9]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
     #[track_caller]
     pub fn write<T: Pod>(&self, to: &mut Buffer<T>, data: &[T]) -> Result<()> {
         self.operation(&"write", |site| {

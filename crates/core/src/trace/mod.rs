@@ -74,6 +74,21 @@ impl Server {
 }
 
 /// A running trace. Dropping it ends the trace and discards it.
+///
+/// ```
+/// # let device = streamfence::open("auto")?;
+/// # let stream = device.stream()?;
+/// let tracer = device.trace()?;
+/// let range = stream.range("layer 1");
+/// stream.zeros::<u32>(1024)?;
+/// drop(range);
+/// stream.synchronize()?;
+///
+/// let mut json = Vec::new();
+/// tracer.finish().write_json(&mut json)?;
+/// assert!(String::from_utf8(json)?.contains("layer 1"));
+/// # Ok::<(), streamfence::BoxError>(())
+/// ```
 #[must_use = "dropping it discards the trace"]
 pub struct Tracer {
     device: Device,

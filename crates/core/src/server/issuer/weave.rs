@@ -7,6 +7,7 @@
 //! The chain ends before the last turns that were queued, and before any fence of a third party. So
 //! whatever either stream does next had to wait for all of it anyway.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -72,7 +73,9 @@ impl Weaving {
 
     /// A guest must not wait for a host that has other things to wait for.
     pub(super) fn decline(&mut self) {
-        self.received.take().map(Offer::decline);
+        if let Some(offer) = self.received.take() {
+            offer.decline();
+        }
     }
 }
 
@@ -110,30 +113,11 @@ impl Issuer {
             && !(flight.is_in_doubt() || flight.loan().is_some() || self.lane.is_shared())
     }
 
-    /// The next launches, as far as they wait only for `partner`, and only it waits for them.
-    fn strand(&self, partner: u64) -> impl Iterator<Item = Stitch<&Op>> {
-        let issued = self.flight.issued();
-        let unfenced = (self.fences.iter())
-            .map(|(number, fence)| (number.saturating_sub(issued) as usize, fence))
-            .find(|(ahead, fence)| *ahead >= LONGEST || fence.follower() != Some(partner))
-            .map_or(LONGEST, |(ahead, _)| ahead.min(LONGEST));
-        let mut ops = self.backlog.iter().map(|command| &command.op);
-        let next = move || {
-            let mut follows = None;
-            loop {
-                match ops.next()? {
-                    Op::Follow(_, of) if of.timeline.id == partner => follows = Some(of.number),
-                    op => return op.as_launch().map(|_| (follows, op)),
-                }
-            }
-        };
-        std::iter::from_fn(next).fuse().take(unfenced)
-    }
-
     #[inline]
     fn offer(&mut self) {
         let Some((fence, Point { timeline: host, .. })) = self.next_follow() else { return };
         let (ours, theirs, issued) = (&self.lane.options, &host.options, self.flight.issued());
+        let strand = || strand(&self.backlog, &self.fences, issued, host.id);
         let is_ready = host.id < self.lane.id
             && fence.is_issued()
             // The host's stream would not be behind a wait that ours has begun since its last command.
@@ -141,11 +125,11 @@ impl Issuer {
             && (ours.priority, ours.flags) == (theirs.priority, theirs.flags)
             && self.may_weave()
             && !self.flight.is_full()
-            && self.strand(host.id).filter_map(|(follows, _)| follows).nth(FEWEST_TURNS - 1).is_some();
+            && strand().filter_map(|(follows, _)| follows).nth(FEWEST_TURNS - 1).is_some();
         if !is_ready {
             return;
         }
-        let launches = self.strand(host.id).filter_map(|(at, op)| Some((at, op.copy_launch()?)));
+        let launches = strand().filter_map(|(at, op)| Some((at, op.copy_launch()?)));
         let answer =
             Arc::new(Answer { taken: AtomicUsize::new(0), fence: self.lane.server.new_fence() });
         let (guest, launches) = (self.lane.id, launches.collect());
@@ -184,14 +168,18 @@ impl Issuer {
     fn host(&mut self, offer: Offer) -> Result<bool> {
         let is_catching_up = (self.next_follow())
             .is_some_and(|(_, of)| of.timeline.id == offer.guest && of.number <= offer.issued);
-        if is_catching_up || self.flight.is_full() {
+        let is_due = offer.launches[0].0 == Some(self.flight.issued());
+        if is_due && (is_catching_up || self.flight.is_full()) {
             self.weaving.received = Some(offer);
             return Ok(false);
         }
         let is_behind_guest = (self.weaving.followed)
             .is_some_and(|(lane, number, _)| (lane, number) == (offer.guest, offer.issued));
-        let (guests, own) =
-            if is_behind_guest && self.may_weave() { self.pour_woven(&offer)? } else { (0, 0) };
+        let (guests, own) = if is_due && is_behind_guest && self.may_weave() {
+            self.pour_woven(&offer)?
+        } else {
+            (0, 0)
+        };
         if guests == 0 {
             offer.decline();
             return Ok(false);
@@ -212,10 +200,9 @@ impl Issuer {
     fn pour_woven(&mut self, offer: &Offer) -> Result<(usize, usize)> {
         let server = &self.lane.server;
         let guests = offer.launches.iter().map(|(follows, op)| (*follows, op)).collect();
-        let own = self.strand(offer.guest).map(|(follows, _)| follows).collect::<Vec<_>>();
-        let launches = self.backlog.iter().map(|c| &c.op).filter(|op| op.as_launch().is_some());
-        let strands = [guests, own.into_iter().zip(launches).collect()];
-        let order = interleave(strands, [offer.issued, self.flight.issued()]);
+        let issued = self.flight.issued();
+        let own = strand(&self.backlog, &self.fences, issued, offer.guest).collect();
+        let order = interleave([guests, own], [offer.issued, issued]);
         let run: Vec<_> = (order.iter().take(LONGEST))
             .map_while(|(_, op)| {
                 op.as_launch().filter(|_| server.pool.marks.read(op.accesses()).is_none())
@@ -229,6 +216,30 @@ impl Issuer {
         let own = poured.iter().map(|(side, _)| side).sum();
         Ok((poured.len() - own, own))
     }
+}
+
+/// A stream's next launches, as far as they wait only for `partner`, and only it waits for them.
+fn strand<'a>(
+    backlog: &'a VecDeque<Command>,
+    fences: &VecDeque<(u64, Fence)>,
+    issued: u64,
+    partner: u64,
+) -> impl Iterator<Item = Stitch<&'a Op>> + use<'a> {
+    let unfenced = (fences.iter())
+        .map(|(number, fence)| (number.saturating_sub(issued) as usize, fence))
+        .find(|(ahead, fence)| *ahead >= LONGEST || fence.follower() != Some(partner))
+        .map_or(LONGEST, |(ahead, _)| ahead.min(LONGEST));
+    let mut ops = backlog.iter().map(|command| &command.op);
+    let next = move || {
+        let mut follows = None;
+        loop {
+            match ops.next()? {
+                Op::Follow(_, of) if of.timeline.id == partner => follows = Some(of.number),
+                op => return op.as_launch().map(|_| (follows, op)),
+            }
+        }
+    };
+    std::iter::from_fn(next).take(unfenced)
 }
 
 /// The one order of two strands' launches, each with its strand's index, as far as both strands
