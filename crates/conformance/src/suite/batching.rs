@@ -201,15 +201,21 @@ fn a_fence_inside_a_batch_is_neither_early_nor_late(cx: &Context) -> Outcome {
     // Later rounds reuse chains whose events have completed before.
     for round in 0..6 {
         let (backlog, mut fences) = (Gate::on_host(&stream)?, Vec::new());
+        // In some rounds, several chains are in flight when the first starts.
+        let first = (round % 2 == 1).then(|| rig.queue_gate(&stream)).transpose()?;
         let mut step = |key| rig.step(&stream, &mut data, key).map(|()| stream.fence());
         let keys = 200 * round..200 * (round + 1);
         keys.clone()
-            .take(165 + round as usize)
+            .take(if first.is_some() { 40 } else { 165 } + round as usize)
             .try_for_each(|key| step(key).map(|f| fences.push(f)))?;
         let (held, before) = (rig.queue_gate(&stream)?, fences.len());
         keys.skip(before).try_for_each(|key| step(key).map(|fence| fences.push(fence)))?;
         fences[before].wait_async(&follower)?;
         backlog.open();
+        if let Some(first) = first {
+            eventually("the gate is issued", || rig.device.stats().in_flight > before + 32);
+            first.open();
+        }
         fences[before - 1].wait_sync()?;
         assert_pending(&Fence::any(fences[before..].iter().cloned().chain([follower.fence()])));
         held.open();

@@ -18,6 +18,7 @@ scenarios![
     empty_operations_need_no_peer,
     cpu_ranks_that_are_out_of_step_are_told_so,
     a_skipped_operation_aborts_the_communicator_after_the_earlier_ones,
+    no_operation_takes_the_place_of_a_skipped_one,
     an_operation_that_the_library_refuses_aborts_the_communicator,
     the_timeout_counts_neither_earlier_nor_later_work,
     dropping_a_communicator_cancels_nothing,
@@ -257,6 +258,24 @@ fn a_skipped_operation_aborts_the_communicator_after_the_earlier_ones(cx: &Conte
         if let Some(later) = later {
             assert_mentions(&assert_fails(read(&other, &later), ErrorKind::PeerLost), &["skipped"]);
         }
+    }
+    Ok(())
+}
+
+/// The next one races the news of the skip.
+fn no_operation_takes_the_place_of_a_skipped_one(cx: &Context) -> Outcome {
+    for _ in 0..30 {
+        let [a, b] = cx.ranks()?;
+        let [other] = a.rig.streams();
+        fail_stream(&other, "no input")?;
+        let (mut spoiled, mut later) = (other.zeros::<u32>(LEN)?, a.stream.zeros::<u32>(LEN)?);
+        assert_caused_by(other.synchronize(), "no input");
+        let (first, gate) = (b.sum(10)?, Gate::on_host(&a.stream)?);
+        a.comm.all_reduce_in_place(&a.stream, &mut spoiled, Sum)?;
+        drop(a.stream.recover()?);
+        a.comm.all_reduce_in_place(&a.stream, &mut later, Sum)?;
+        gate.open();
+        assert_fails(read(&b.stream, &first), ErrorKind::PeerLost);
     }
     Ok(())
 }

@@ -164,9 +164,13 @@ fn a_turn_follows_its_own_streams_earlier_waits(cx: &Context) -> Outcome {
     let (mut rally, [third]) = (Rally::new(&rig, rig.streams())?, rig.streams());
     rig.warm_up(&third)?;
     rally.play_backlog(140)?;
-    for (turns, by_fence) in (2..8).flat_map(|turns| [(turns, true), (turns, false)]) {
-        // A stream waits for its buffers in the order of their addresses, so try new ones.
-        let mut addend = third.zeros(LEN)?;
+    let mut addend = third.zeros(LEN)?;
+    for (turns, by_fence) in (2..6).flat_map(|turns| [true, false, false].map(|by| (turns, by))) {
+        // A stream waits for its buffers in an order of its own, so try both.
+        std::mem::swap(&mut rally.data, &mut addend);
+        third.write(&mut rally.data, &rally.expected)?;
+        third.fill(&mut addend, 0)?;
+        third.synchronize()?;
         let held = rig.gate(&third, Hold::Device)?;
         let backlog = rally.hold()?;
         rally.play(1..turns)?;

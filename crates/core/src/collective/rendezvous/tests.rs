@@ -82,11 +82,12 @@ fn a_port_in_use_is_an_error_that_says_how_to_choose_another() {
 }
 
 #[test]
-fn a_rank_that_hangs_up_before_the_answer_is_served_again() {
+fn a_rank_that_hangs_up_without_thanks_is_served_again() {
     let port = free_port().1;
     let root = share(local(port, 0, 2));
     let mut impatient = retry(&|| Ok(()), || TcpStream::connect(("127.0.0.1", port)).ok()).unwrap();
     impatient.write_all(&local(port, 1, 2).greeting()).unwrap();
+    impatient.read_to_end(&mut Vec::new()).unwrap();
     drop(impatient);
     for rank in [share(local(port, 1, 2)), root] {
         assert_eq!(rank.join().unwrap().unwrap(), [0, 7]);
