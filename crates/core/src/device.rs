@@ -30,6 +30,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Device(Arc<Handle>);
 
+crate::sync::thread_safe!(Device, Handle);
+
 struct Handle(Arc<Server>);
 
 impl Drop for Handle {

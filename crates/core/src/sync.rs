@@ -93,3 +93,19 @@ pub(crate) fn unique_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
+
+/// States that a handle is `Send` and `Sync`, and checks it of the type that the handle wraps.
+/// Otherwise users' crates would prove it through the whole server, and reach their recursion limit.
+macro_rules! thread_safe {
+    ($handle:ty, $wrapped:ty) => {
+        const _: fn() = || {
+            fn check<T: Send + Sync>() {}
+            check::<$wrapped>();
+        };
+        // SAFETY: checked above.
+        unsafe impl Send for $handle {}
+        // SAFETY: checked above.
+        unsafe impl Sync for $handle {}
+    };
+}
+pub(crate) use thread_safe;

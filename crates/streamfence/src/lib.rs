@@ -43,6 +43,8 @@ mod discovery;
 pub mod dlpack;
 #[cfg(doctest)]
 mod misuse;
+#[cfg(doctest)]
+mod nesting;
 
 pub use bytemuck::{self, Pod};
 pub use discovery::{backend, devices, open, open_with};

@@ -37,6 +37,8 @@ use state::{Listener, Shared};
 #[derive(Clone)]
 pub struct Fence(Arc<Shared>);
 
+crate::sync::thread_safe!(Fence, Shared);
+
 impl Fence {
     /// Blocks this thread until the fence resolves.
     pub fn wait_sync(&self) -> Result<()> {

@@ -43,6 +43,8 @@ pub(crate) struct Storage {
 #[derive(Clone)]
 pub(crate) struct SharedStorage(ManuallyDrop<Arc<Storage>>);
 
+crate::sync::thread_safe!(SharedStorage, Storage);
+
 pub(crate) struct WeakStorage(Weak<Storage>);
 
 impl WeakStorage {

@@ -54,6 +54,8 @@ pub struct Stream {
     blocks: bool,
 }
 
+crate::sync::thread_safe!(Stream, Handle);
+
 struct Handle {
     lane: Arc<Lane>,
     /// In a recording. The lane then refuses whatever the branch does not take.
