@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn the_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
+    fn nvrtc_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
         let plain = CompileOptions::default();
         let of = |options: &CompileOptions, target| fingerprint(13000, options, target).unwrap();
         assert_eq!(of(&plain, "sm_90"), of(&plain, "sm_90"));

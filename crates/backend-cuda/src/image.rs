@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn a_cubin_cut_anywhere_is_refused() {
+    fn nvrtc_cubin_cut_anywhere_is_refused() {
         let source = r#"extern "C" __global__ void k(int* x) {
             __shared__ int s[8192];
             s[*x] = 1;

@@ -184,7 +184,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs ROCm"]
-    fn the_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
+    fn hiprtc_fingerprint_follows_the_target_and_gives_up_on_include_paths() {
         let plain = CompileOptions::default();
         let of = |options: &CompileOptions, target| fingerprint(options, target).unwrap();
         assert_eq!(of(&plain, "gfx942"), of(&plain, "gfx942"));

@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     #[ignore = "needs ROCm"]
-    fn real_code_objects_tell_their_parameters_and_show_any_cut() {
+    fn hiprtc_code_objects_tell_their_parameters_and_show_any_cut() {
         let source = r#"struct Three { char bytes[3]; };
             extern "C" __global__ void none() {}
             extern "C" __global__ void some(char a, int* b, Three c) { b[blockDim.x] = a; }"#;

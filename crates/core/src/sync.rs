@@ -106,6 +106,9 @@ macro_rules! thread_safe {
         unsafe impl Send for $handle {}
         // SAFETY: checked above.
         unsafe impl Sync for $handle {}
+        // No panic of a caller's leaves the server in between two states.
+        impl std::panic::UnwindSafe for $handle {}
+        impl std::panic::RefUnwindSafe for $handle {}
     };
 }
 pub(crate) use thread_safe;
