@@ -1,12 +1,16 @@
 //! The wrapper back end notices what it says it does.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use streamfence_backend_cpu::CpuBackend;
 use streamfence_conformance::{Call, Instrumented, Object, Probe};
-use streamfence_core::backend::{ComputeBackend, DevicePtr, EventKind, Pattern};
-use streamfence_core::{Error, ErrorKind, Result, StreamOptions};
+use streamfence_core::backend::{
+    Collective, Collectives, ComputeBackend, DevicePtr, EventKind, Exchange, Pattern,
+};
+use streamfence_core::{DataType, Error, ErrorKind, Result, StreamOptions};
 
 fn setup() -> (Instrumented<CpuBackend>, Probe) {
     let backend = Instrumented::new(CpuBackend::new());
@@ -92,5 +96,36 @@ fn an_injected_loss_lasts() -> Result<()> {
         assert!(backend.destroy_event(event).is_err() && backend.destroy_stream(stream).is_err());
     }
     assert_eq!((probe.live(Object::Event), probe.live(Object::Stream)), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn an_injected_loss_ends_a_stuck_collective_without_passing_it() -> Result<()> {
+    let (backend, probe) = setup();
+    // Leaked, so that a hang fails the test and does not hold it.
+    let backend = &*Box::leak(Box::new(backend));
+    let (stream, memory) =
+        (backend.create_stream(&StreamOptions::default())?, backend.allocate(256)?);
+    let id = backend.create_id()?;
+    let ranks = [backend.join(&id, 0, 2)?, backend.join(&id, 1, 2)?];
+    let receive = Collective::new(Exchange::Receive(1), DataType::U8, 256, memory, memory);
+    // SAFETY: the handles and the memory are live.
+    unsafe { backend.enqueue(ranks[0], stream, &[receive])? };
+
+    let (waiter, outcomes) = mpsc::channel();
+    let loser = waiter.clone();
+    // SAFETY: the stream is never destroyed.
+    thread::spawn(move || waiter.send(unsafe { backend.synchronize_stream(stream) }));
+    // Lets it fall asleep first. The outcome is the same if it is late.
+    thread::sleep(Duration::from_millis(100));
+    probe.fail(Call::Allocate, 0..1, Error::new(ErrorKind::DeviceLost, "gone"));
+    thread::spawn(move || loser.send(backend.allocate(256).map(drop)));
+    for _ in 0..2 {
+        let outcome = outcomes.recv_timeout(Duration::from_secs(30)).expect("the loss hangs");
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::DeviceLost);
+    }
+    // SAFETY: each is live, and this is its last use.
+    assert!(ranks.iter().all(|rank| unsafe { backend.abort(*rank) }.is_err()));
+    assert!(probe.live(Object::Communicator) == 0 && probe.violations().is_empty());
     Ok(())
 }

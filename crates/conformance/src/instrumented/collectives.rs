@@ -13,10 +13,26 @@ impl<B: ComputeBackend> Instrumented<B> {
         let missing = || Error::new(ErrorKind::Unsupported, "the wrapped back end has no ranks");
         self.inner.collectives().ok_or_else(missing)
     }
+
+    /// For a loss of the device, which must hold `lost`. A collective may otherwise never end.
+    pub(super) fn abort_communicators(&self) {
+        let Some(collectives) = self.inner.collectives() else { return };
+        for inner in self.ledger(Ledger::lose_communicators) {
+            // SAFETY: it is live. Its users hold `lost`, and from now on leave it alone.
+            let _ = unsafe { collectives.abort(RawCommunicator(inner)) };
+        }
+    }
 }
 
-fn remove(communicator: RawCommunicator) -> impl FnOnce(&mut Ledger) -> Checked<RawCommunicator> {
-    move |ledger| ledger.remove(Object::Communicator, communicator.0).map(RawCommunicator)
+/// Gives the inner communicator, if it is still there.
+fn remove(
+    communicator: RawCommunicator,
+) -> impl FnOnce(&mut Ledger) -> Checked<Option<RawCommunicator>> {
+    move |ledger| {
+        let is_lost = ledger.get(Object::Communicator, communicator.0)?.lost;
+        let inner = ledger.remove(Object::Communicator, communicator.0)?;
+        Ok((!is_lost).then_some(RawCommunicator(inner)))
+    }
 }
 
 // SAFETY: each method does what the wrapped back end does, or fails before it.
@@ -40,8 +56,11 @@ unsafe impl<B: ComputeBackend> Collectives for Instrumented<B> {
     unsafe fn is_ready(&self, communicator: RawCommunicator) -> Result<bool> {
         let inner =
             self.enter(Call::IsReady, |l| Ok(l.get(Object::Communicator, communicator.0)?.inner))?;
-        // SAFETY: the communicator is live.
-        unsafe { self.inner_collectives()?.is_ready(RawCommunicator(inner)) }
+        match &*self.lost() {
+            Some(error) => Err(error.clone()),
+            // SAFETY: the communicator is live.
+            None => unsafe { self.inner_collectives()?.is_ready(RawCommunicator(inner)) },
+        }
     }
 
     unsafe fn enqueue(
@@ -74,14 +93,14 @@ unsafe impl<B: ComputeBackend> Collectives for Instrumented<B> {
     unsafe fn abort(&self, communicator: RawCommunicator) -> Result<()> {
         // SAFETY: the communicator was live.
         Self::destroy(self, Call::Abort, remove(communicator), |inner| unsafe {
-            self.inner_collectives()?.abort(inner)
+            inner.map_or(Ok(()), |inner| self.inner_collectives()?.abort(inner))
         })
     }
 
     unsafe fn destroy(&self, communicator: RawCommunicator) -> Result<()> {
         // SAFETY: the communicator was live.
         Self::destroy(self, Call::Destroy, remove(communicator), |inner| unsafe {
-            self.inner_collectives()?.destroy(inner)
+            inner.map_or(Ok(()), |inner| self.inner_collectives()?.destroy(inner))
         })
     }
 }

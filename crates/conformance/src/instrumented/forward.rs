@@ -51,7 +51,7 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
             Ok(RawStream(ledger.get(Object::Stream, stream.0)?.inner))
         })?;
         // SAFETY: the stream is live.
-        unsafe { self.inner.synchronize_stream(stream) }
+        self.unless_lost(unsafe { self.inner.synchronize_stream(stream) }?)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
@@ -85,7 +85,7 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
         let event = self.enter(Call::QueryEvent, |l| Ok(l.recorded_event(event.0)?.inner))?;
         // SAFETY: the event is live and recorded.
-        unsafe { self.inner.query_event(RawEvent(event)) }
+        self.unless_lost(unsafe { self.inner.query_event(RawEvent(event)) }?)
     }
 
     unsafe fn synchronize_event(&self, event: RawEvent) -> Result<()> {
@@ -94,7 +94,7 @@ unsafe impl<B: ComputeBackend> ComputeBackend for Instrumented<B> {
             require(event.sleepable, "the event is only for polling").map(|()| event.inner)
         })?;
         // SAFETY: the event is live, recorded and sleepable.
-        unsafe { self.inner.synchronize_event(RawEvent(event)) }
+        self.unless_lost(unsafe { self.inner.synchronize_event(RawEvent(event)) }?)
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {

@@ -4,6 +4,7 @@
 //! numbers that are never used twice. Addresses have to stay real, since kernels use them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem;
 
 use super::Object;
 
@@ -22,6 +23,8 @@ pub(super) struct Entry {
     pub(super) adopted: bool,
     /// A communicator's rank and size.
     pub(super) place: (usize, usize),
+    /// A communicator whose inner one has gone with the device.
+    pub(super) lost: bool,
     /// A chain's kernel in each node.
     pub(super) nodes: Vec<u64>,
     /// The events that a chain records.
@@ -64,6 +67,13 @@ impl Ledger {
         self.entries.values().filter(|entry| entry.kind == kind).map(|entry| entry.inner).collect()
     }
 
+    /// The inner handles of the communicators that were not lost before.
+    pub(super) fn lose_communicators(&mut self) -> Vec<u64> {
+        let all = self.entries.values_mut().filter(|entry| entry.kind == Object::Communicator);
+        all.filter_map(|entry| (!mem::replace(&mut entry.lost, true)).then_some(entry.inner))
+            .collect()
+    }
+
     pub(super) fn add(
         &mut self,
         kind: Object,
@@ -77,6 +87,7 @@ impl Ledger {
             recorded: false,
             adopted: false,
             place: (0, 0),
+            lost: false,
             nodes: Vec::new(),
             events: Vec::new(),
             needs: Vec::new(),

@@ -156,13 +156,19 @@ impl<B: ComputeBackend> Instrumented<B> {
             Some(Fault::PanicAfter(until)) => {
                 until.wait_sync().and_then(|()| self.inject(call, Some(Fault::Panic)))
             }
-            None => self.lost().clone().map_or(Ok(()), Err),
+            None => self.unless_lost(()),
         }
+    }
+
+    /// A loss ends collectives early, so work that was seen to end during one has not passed.
+    fn unless_lost<T>(&self, answer: T) -> Result<T> {
+        self.lost().clone().map_or(Ok(answer), Err)
     }
 
     /// A lost device touches no memory, so the real one must be idle before we claim that.
     fn lose_device(&self, error: Error) -> Error {
         let mut lost = self.lost.write().unwrap_or_else(PoisonError::into_inner);
+        self.abort_communicators();
         for stream in self.ledger(|ledger| ledger.inner_handles(Object::Stream)) {
             // SAFETY: the stream is live, and `destroy` cannot take it while we hold `lost`.
             // An error would mean that the device has really stopped, which is as good.

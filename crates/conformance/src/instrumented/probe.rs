@@ -58,7 +58,8 @@ impl Probe {
     /// is every one.
     ///
     /// The call has no effect, except that one which destroys an object still does so. An error of
-    /// kind `DeviceLost` first waits for all queued work, and from then on every call gives it.
+    /// kind `DeviceLost` first aborts the communicators and waits for all queued work. From then on
+    /// every call gives it.
     pub fn fail(&self, call: Call, occurrences: impl RangeBounds<u64>, error: Error) {
         self.plan(call, occurrences, Fault::Error(error));
     }

@@ -43,13 +43,11 @@ pub fn collectives(set: &Set) -> Result<()> {
 
 /// The other rank never submits its part.
 pub fn abort(set: &Set) -> Result<()> {
-    let Some((ours, theirs)) = join(set)? else { return set.skip() };
+    let Some((ours, _theirs)) = join(set)? else { return set.skip() };
     let [stream] = set.streams()?;
     let mut data = stream.alloc::<u64>(LEN)?;
     ours.all_reduce_in_place(&stream, &mut data, Reduction::Max)?;
     let read = set.watch(stream.download(&data)?.fence());
     ours.abort();
-    // An injected loss of the device waits for the work on it, which only this can end.
-    theirs.abort();
     expect_error(read.wait_sync(), ErrorKind::PeerLost)
 }
