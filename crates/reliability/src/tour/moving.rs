@@ -78,7 +78,9 @@ pub fn reuse(set: &Set) -> Result<()> {
         stream.fill(&mut large, index as u64 + 1)?;
         stream.copy(&mut results.slice(index..=index)?, &large.slice(MOST - 1..)?)?;
     }
-    expect_error(other.alloc::<u64>(MOST), ErrorKind::OutOfMemory)?;
+    // A loss of the device during the call gives up the gated work, and so frees its memory.
+    let early = other.alloc::<u64>(MOST).and_then(|_| set.rig.device.health());
+    expect_error(early, ErrorKind::OutOfMemory)?;
     gate.complete();
     let mut large = other.alloc_when_free(MOST).wait_sync()?;
     other.fill(&mut large, u64::MAX)?;
