@@ -206,7 +206,8 @@ fn a_failed_fence_gives_a_foreign_stream_its_error(cx: &Context) -> Outcome {
 }
 
 fn handles_wait_for_the_issue_and_not_for_the_work(cx: &Context) -> Outcome {
-    let (rig, _) = pair(cx)?;
+    // Closing the other device would wait for the gate kernel, and keep its opener out.
+    let (rig, _other) = pair(cx)?;
     let [stream] = rig.streams();
     let on_host = rig.gate(&stream, Hold::Host)?;
     let on_device = rig.queue_gate(&stream)?;
@@ -326,7 +327,8 @@ fn a_cast_shares_the_memory_and_the_order_of_its_buffer(cx: &Context) -> Outcome
 }
 
 fn a_stream_outlasts_the_events_that_it_recorded(cx: &Context) -> Outcome {
-    let (rig, _) = pair(cx)?;
+    // Closing the other device would wait for the gate kernel, and keep its opener out.
+    let (rig, _other) = pair(cx)?;
     eventually("the warm-up's stream is gone", || rig.probe.live(Object::Stream) == 0);
     let [stream] = rig.streams();
     let (gate, done) = (rig.gate(&stream, Hold::Device)?, stream.fence());
