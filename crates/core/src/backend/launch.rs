@@ -237,12 +237,23 @@ impl PackedArgs {
         self.push_region(USED, address, bytes, note);
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_region(&mut self, tag: u64, address: DevicePtr, bytes: u64, note: u64) {
         debug_assert!(note.leading_zeros() >= TAG_BITS, "the note does not fit");
-        self.0.push(tag | note << TAG_BITS);
-        self.0.push(address.0);
-        self.0.push(bytes);
+        let (entry, len) = ([tag | note << TAG_BITS, address.0, bytes], self.0.len());
+        if self.0.capacity() - len < entry.len() {
+            self.grow();
+        }
+        // SAFETY: there is room for it. Three pushes would each ask where the words are.
+        unsafe {
+            self.0.as_mut_ptr().add(len).cast::<[u64; 3]>().write(entry);
+            self.0.set_len(len + entry.len());
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.0.reserve(self.0.capacity());
     }
 
     /// Each argument's bytes, or nothing for a buffer.

@@ -224,7 +224,7 @@ impl<T: Timeline> Blocks<T> {
     }
 
     /// Takes a tight block, if one is quick to find.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, request: &Request) -> Option<Taken<T>> {
         let suits = |id: &mut usize| {
             let Block { len, tier, .. } = self.all[*id];

@@ -54,6 +54,15 @@ pub(crate) struct Spares {
 pub(crate) type Grant<'a, T> = (Taken<T>, MutexGuard<'a, State<T>>);
 
 impl<T: Timeline> State<T> {
+    #[inline(always)]
+    fn take(&mut self, request: &Request) -> Option<Taken<T>> {
+        let taken = self.blocks.take(request);
+        if taken.is_some() {
+            self.count(request.len as usize);
+        }
+        taken
+    }
+
     /// Counts a new buffer.
     #[inline]
     fn count(&mut self, len: usize) {
@@ -143,23 +152,35 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
     }
 
     /// Gives memory for use on `stream`. There is at least one byte.
-    #[inline]
     pub(crate) fn allocate(
         &self,
         bytes: usize,
         stream: u64,
         caller: Caller,
     ) -> Result<Grant<'_, T>> {
-        let Some(len) = self.padded(bytes) else { return Err(self.out_of_memory(bytes, None)) };
-        let request =
-            Request { len: len as u64, stream, latest: u64::MAX, tiers: tiers::of(len), caller };
+        let Some(request) = self.request(bytes, stream, caller) else {
+            return Err(self.out_of_memory(bytes, None));
+        };
         let mut state = self.lock();
-        if let Some(taken) = state.blocks.take(&request) {
-            state.count(len);
+        if let Some(taken) = state.take(&request) {
             return Ok((taken, state));
         }
         drop(state);
         self.search(&request).map_or_else(|| self.grow(bytes, &request), Ok)
+    }
+
+    /// The same, if a block is quick to find. Handing that to `finish` where it lies saves a third of
+    /// an allocation's time.
+    #[inline(always)]
+    pub(crate) fn allocate_quickly<R>(
+        &self,
+        bytes: usize,
+        stream: u64,
+        caller: Caller,
+        finish: impl FnOnce(&mut Taken<T>, MutexGuard<'_, State<T>>) -> R,
+    ) -> Option<R> {
+        let (request, mut state) = (self.request(bytes, stream, caller)?, self.lock());
+        state.take(&request).as_mut().map(|taken| finish(taken, state))
     }
 
     /// A held block keeps its streams' records, and only a lack of free blocks would release it
@@ -185,6 +206,12 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
     #[inline]
     fn padded(&self, bytes: usize) -> Option<usize> {
         bytes.checked_next_multiple_of(ALIGNMENT).filter(|len| *len <= self.limit)
+    }
+
+    #[inline]
+    fn request(&self, bytes: usize, stream: u64, caller: Caller) -> Option<Request> {
+        let len = self.padded(bytes)?;
+        Some(Request { len: len as u64, stream, latest: u64::MAX, tiers: tiers::of(len), caller })
     }
 
     #[cold]

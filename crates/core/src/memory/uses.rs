@@ -65,7 +65,7 @@ impl<T: Timeline> Uses<T> {
     }
 
     /// Notes a use, and adds the other streams' commands that it must follow to `follows`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(
         &mut self,
         range: Range<u64>,

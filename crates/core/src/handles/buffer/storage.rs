@@ -14,11 +14,11 @@ use super::adopted;
 use crate::backend::{ALIGNMENT, DevicePtr};
 use crate::driver::AdoptedMemory;
 use crate::memory::{
-    ADOPTED, BlockId, Caller, Item, LARGEST_CACHED, Points, Pool, Record, Region, StreamCache,
-    Taken, Timeline, Uses,
+    ADOPTED, BlockId, Caller, Item, LARGEST_CACHED, Points, Pool, PoolState, Record, Region,
+    StreamCache, Taken, Timeline, Uses,
 };
 use crate::server::Lane;
-use crate::util::sync::{Mutex, unique_id};
+use crate::util::sync::{Mutex, MutexGuard, unique_id};
 use crate::{Device, Result};
 
 const MAX_SPARES: usize = 256;
@@ -81,60 +81,95 @@ impl Pool<Lane> {
 }
 
 impl SharedStorage {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(
         device: &Device,
         lane: &Lane,
         bytes: usize,
         caller: Caller,
     ) -> Result<(Self, Region)> {
-        let mut region = Region { address: DevicePtr(0), bytes, owner: 0 };
-        if bytes == 0 {
-            return Ok((Self(ManuallyDrop::new(Storage::empty(device))), region));
-        }
-        let is_cached = bytes <= LARGEST_CACHED && lane.cache.is_open();
-        if is_cached && let Some(item) = lane.cache.take(bytes.next_multiple_of(ALIGNMENT), caller)
-        {
-            let region = Region { bytes, ..item.whole };
-            return Ok((Self::occupy(item, |_| ()), region));
-        }
-        let (pool, reorders) = (&device.server().pool, lane.reorders());
-        let spaced =
-            reorders.then(|| pool.allocate_spaced(bytes, lane.id, lane.submitted(), caller));
-        let (taken, mut state) = match spaced.flatten() {
-            Some(grant) => grant,
-            None => pool.allocate(bytes, lane.id, caller)?,
+        let is_plain = bytes > 0 && !lane.cache.is_open() && !lane.reorders();
+        let quick = is_plain.then(|| Self::allocate_quickly(device, lane, bytes, caller)).flatten();
+        let storage = match quick {
+            Some(storage) => storage,
+            None => Self::allocate_somehow(device, lane, bytes, caller)?,
         };
-        // A trace follows the pool's own figures, and a cache would give the latest block first.
-        if !device.server().journal.is_on() && !reorders {
-            state.offer(&lane.cache);
-        }
-        let Taken { id, address, inherited } = taken;
-        (region.address, region.owner) = (DevicePtr(address), state.serial());
-        let spare = state.spares.records.pop();
-        device.server().trace_memory(&state.stats);
-        drop(state);
-        let record = spare.unwrap_or_else(|| Storage::empty(device));
-        let whole = Region { bytes: bytes.next_multiple_of(ALIGNMENT), ..region };
-        let item = Item { block: id, whole, caller, uses: inherited, record };
-        Ok((
-            Self::occupy(item, |cache| *cache = is_cached.then(|| Arc::clone(&lane.cache))),
-            region,
-        ))
+        let region = Region { address: storage.whole.address, bytes, owner: storage.whole.owner };
+        Ok((storage, region))
     }
 
-    #[inline]
-    fn occupy(
-        item: Item<Lane>,
-        set_cache: impl FnOnce(&mut Option<Arc<StreamCache<Lane>>>),
+    fn allocate_quickly(
+        device: &Device,
+        lane: &Lane,
+        bytes: usize,
+        caller: Caller,
+    ) -> Option<Self> {
+        device.server().pool.allocate_quickly(bytes, lane.id, caller, |taken, state| {
+            Self::of_block(device, lane, (bytes, caller), taken, state)
+        })
+    }
+
+    fn allocate_somehow(
+        device: &Device,
+        lane: &Lane,
+        bytes: usize,
+        caller: Caller,
+    ) -> Result<Self> {
+        if bytes == 0 {
+            return Ok(Self(ManuallyDrop::new(Storage::empty(device))));
+        }
+        let is_cached = bytes <= LARGEST_CACHED && lane.cache.is_open();
+        let cached = is_cached.then(|| lane.cache.take(bytes.next_multiple_of(ALIGNMENT), caller));
+        let storage = if let Some(Item { block, whole, mut uses, record, .. }) = cached.flatten() {
+            Self::occupy(own(record), (block, whole, caller), &mut uses)
+        } else {
+            let pool = &device.server().pool;
+            let spaced = || pool.allocate_spaced(bytes, lane.id, lane.submitted(), caller);
+            let (mut taken, state) = match lane.reorders().then(spaced).flatten() {
+                Some(grant) => grant,
+                None => pool.allocate(bytes, lane.id, caller)?,
+            };
+            Self::of_block(device, lane, (bytes, caller), &mut taken, state)
+        };
+        // SAFETY: nobody else has seen it yet.
+        let record = unsafe { &mut *Arc::as_ptr(&storage.0).cast_mut() };
+        record.cache = is_cached.then(|| Arc::clone(&lane.cache));
+        Ok(storage)
+    }
+
+    /// Finishes an allocation, and lets go of the pool's lock.
+    #[inline(always)]
+    fn of_block(
+        device: &Device,
+        lane: &Lane,
+        (bytes, caller): (usize, Caller),
+        taken: &mut Taken<Lane>,
+        mut state: MutexGuard<'_, PoolState<Lane>>,
     ) -> Self {
-        let record = own(item.record);
+        // A trace follows the pool's own figures, and a cache would give the latest block first.
+        if !device.server().journal.is_on() && !lane.reorders() {
+            state.offer(&lane.cache);
+        }
+        let (owner, spare) = (state.serial(), state.spares.records.pop());
+        device.server().trace_memory(&state.stats);
+        drop(state);
+        let record = spare.map_or_else(|| Storage::empty(device), own);
+        let (address, bytes) = (DevicePtr(taken.address), bytes.next_multiple_of(ALIGNMENT));
+        let whole = Region { address, bytes, owner };
+        Self::occupy(record, (taken.id, whole, caller), &mut taken.inherited)
+    }
+
+    #[inline(always)]
+    fn occupy(
+        record: Arc<Storage>,
+        (block, whole, caller): (BlockId, Region, Caller),
+        inherited: &mut Points<Lane>,
+    ) -> Self {
         // SAFETY: a new, spare or cached record has no other reference.
         let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
-        (storage.block, storage.whole, storage.caller) = (item.block, item.whole, item.caller);
-        set_cache(&mut storage.cache);
-        if !item.uses.is_empty() {
-            storage.uses.get_mut().inherit(item.whole.range(), item.uses);
+        (storage.block, storage.whole, storage.caller) = (block, whole, caller);
+        if !inherited.is_empty() {
+            storage.uses.get_mut().inherit(whole.range(), mem::take(inherited));
         }
         Self(ManuallyDrop::new(record))
     }
@@ -181,7 +216,9 @@ impl Drop for SharedStorage {
 
 #[inline]
 fn own(record: Record) -> Arc<Storage> {
-    record.downcast().unwrap_or_else(|_| unreachable!("only this file gives the pool records"))
+    debug_assert!(record.is::<Storage>());
+    // SAFETY: only this file gives the pool records. Checking would cost each buffer two virtual calls.
+    unsafe { Arc::from_raw(Arc::into_raw(record).cast()) }
 }
 
 /// Takes the only reference to a record.
@@ -193,21 +230,31 @@ fn recycle(mut record: Arc<Storage>) {
     // SAFETY: no other reference exists, and none can be made.
     let storage = unsafe { &mut *Arc::as_ptr(&record).cast_mut() };
     let (whole, caller) = (storage.whole, storage.caller);
-    let Some((block, _, uses)) = storage.vacate() else { return };
-    let is_own =
-        |cache: &&Arc<StreamCache<_>>| uses.iter().all(|point| point.timeline.id == cache.stream);
-    let cache = storage.cache.as_ref().filter(is_own).cloned();
-    let mut left = Some(Item { block, whole, caller, uses, record });
-    if let Some(cache) = cache {
-        left = left.and_then(|item| cache.put(item));
+    let Some((block, len, uses)) = storage.vacate() else { return };
+    match storage.cache.take() {
+        Some(cache) => recycle_through(&cache, Item { block, whole, caller, uses, record }),
+        None => release(record, block, len, uses),
     }
-    let Some(Item { block, whole, uses, record, .. }) = left else { return };
-    let record = own(record);
+}
+
+/// Leaves a block in its stream's cache if it can.
+#[inline(never)]
+fn recycle_through(cache: &Arc<StreamCache<Lane>>, item: Item<Lane>) {
+    let is_own = item.uses.iter().all(|point| point.timeline.id == cache.stream);
+    let left = if is_own { cache.put(item) } else { Some(item) };
+    if let Some(Item { block, whole, uses, record, .. }) = left {
+        release(own(record), block, whole.bytes, uses);
+    }
+}
+
+/// Gives the pool a block, and the empty record that it had.
+#[inline(always)]
+fn release(record: Arc<Storage>, block: BlockId, len: usize, uses: Points<Lane>) {
     // SAFETY: the record keeps the server alive. Once it is a spare, a stream does, and that stream
     // cannot go before the lock is released.
     let server = unsafe { &*Arc::as_ptr(record.device.server()) };
     let mut state = server.pool.lock();
-    let awaited = state.release(block, whole.bytes, uses);
+    let awaited = state.release(block, len, uses);
     server.trace_memory(&state.stats);
     if state.spares.streams > 0 && state.spares.records.len() < MAX_SPARES {
         state.spares.records.push(record);
@@ -231,7 +278,7 @@ impl Storage {
     }
 
     /// Empties the record. Gives the block to release, its size, and its unfinished uses.
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self) -> Option<(BlockId, usize, Points<Lane>)> {
         let server = self.device.server();
         if self.whole.bytes == 0 || !server.driver.origin.is_here() {

@@ -3,7 +3,7 @@
 //! A dropped buffer's block would go straight to the stream's next buffer. The two then conflict, and
 //! work that is independent runs in a row. So such a stream leaves its latest blocks alone.
 
-use super::{Grant, Pool, Upstream, tiers};
+use super::{Grant, Pool, Upstream};
 use crate::memory::Timeline;
 use crate::memory::blocks::{Caller, LARGEST_SPACED, Request};
 
@@ -22,9 +22,8 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
         last: u64,
         caller: Caller,
     ) -> Option<Grant<'_, T>> {
-        let len = self.padded(bytes).filter(|len| *len as u64 <= LARGEST_SPACED)?;
-        let latest = last.saturating_sub(SPACING);
-        let request = Request { len: len as u64, stream, latest, tiers: tiers::of(len), caller };
+        let request = self.request(bytes, stream, caller).filter(|it| it.len <= LARGEST_SPACED)?;
+        let request = Request { latest: last.saturating_sub(SPACING), ..request };
         let most = MOST_BYTES.min(self.limit / MOST_SHARE);
         let mut state = self.lock();
         if state.blocks.reordered_bytes() >= most {
@@ -33,8 +32,7 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
                 return None;
             }
         }
-        if let Some(taken) = state.blocks.take(&request) {
-            state.count(len);
+        if let Some(taken) = state.take(&request) {
             return Some((taken, state));
         }
         let has_room = self.limit - state.stats.reserved >= 2 * most;
