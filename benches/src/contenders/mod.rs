@@ -17,6 +17,8 @@ use crate::workload::Step;
 pub const OURS: &str = "streamfence";
 /// The name of streamfence without batching.
 pub const UNBATCHED: &str = "batching off";
+/// The name of streamfence where library calls have no keys, so that each is captured anew.
+pub const UNKEYED: &str = "no keys";
 /// The name of the baseline.
 pub const DRIVER: &str = "driver";
 /// The name of the driver replaying a graph that it captured.

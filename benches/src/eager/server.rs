@@ -15,6 +15,7 @@ pub struct ServerQueue {
     kernels: Vec<Kernel>,
     /// The row and contender under whose names the server's counters are printed at the end.
     reported: Option<String>,
+    has_keys: bool,
 }
 
 impl ServerQueue {
@@ -22,7 +23,7 @@ impl ServerQueue {
         let module = device.compile(&program.source)?;
         let kernels = program.kernels.iter().map(|name| module.kernel(name));
         let kernels = kernels.collect::<Result<_, _>>()?;
-        Ok(Self { stream: device.stream_with(options)?, kernels, reported: None })
+        Ok(Self { stream: device.stream_with(options)?, kernels, reported: None, has_keys: true })
     }
 
     /// On a new server with the seat's settings, so that its counters are this row's alone.
@@ -32,6 +33,13 @@ impl ServerQueue {
         let is_asked = crate::wants_stats() && name != UNBATCHED;
         queue.reported = is_asked.then(|| format!("{row} ({name})"));
         Ok(queue)
+    }
+
+    /// Its products go through `native_batched`.
+    pub fn without_keys(mut self) -> Self {
+        self.has_keys = false;
+        self.reported.iter_mut().for_each(|row| *row += ", with no keys");
+        self
     }
 }
 
@@ -122,7 +130,15 @@ impl Queue for ServerQueue {
                 call.state(|| Handle::new(stream.as_ptr()))?.multiply(product, addresses)
             }?)
         };
-        // SAFETY: the closure only queues the product, which uses the buffers as declared.
-        Ok(unsafe { self.stream.native_batched((y.overwrite(), x, w), multiply) }?)
+        let (sizes, buffers) =
+            ([product.rows, product.inputs, product.outputs], (y.overwrite(), x, w));
+        // SAFETY: the closure only queues the product, which depends on its sizes alone and uses the
+        // buffers as declared.
+        Ok(unsafe {
+            match self.has_keys {
+                true => self.stream.native_keyed(sizes, buffers, multiply),
+                false => self.stream.native_batched(buffers, multiply),
+            }
+        }?)
     }
 }

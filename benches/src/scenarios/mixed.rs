@@ -7,12 +7,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use streamfence::{DeviceInfo, LaunchConfig};
 
-use crate::contenders::DRIVER;
+use crate::contenders::{DRIVER, UNKEYED};
 use crate::eager::Arg::{In, InOut, Out, Word};
 use crate::eager::{DriverQueue, Product, Program, Queue, ServerQueue, require_cublas};
 use crate::goal::Goal;
 use crate::report::Unit;
 use crate::scenario::{Round, Scenario, Trial, seconds};
+use crate::seat::Seat;
 
 const KERNELS: &[&str] = &["absorb", "soil", "advance", "advance_bf16"];
 const ABSORB: usize = 0;
@@ -47,16 +48,24 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
     ];
     let scenario = |(name, work, least)| {
         let (program, info) = (Arc::clone(&program), info.clone());
-        Scenario::new(name, Unit::Seconds, move |seat| {
+        let setup = move |seat: &Seat, has_keys: bool| {
             if work == Work::Product {
                 require_cublas(&info)?;
             }
+            let server = || ServerQueue::for_row(name, seat, &program);
             match seat.entrant.name {
                 DRIVER => trial(work, DriverQueue::new(&info, &program)?),
-                _ => trial(work, ServerQueue::for_row(name, seat, &program)?),
+                _ if has_keys => trial(work, server()?),
+                _ => trial(work, server()?.without_keys()),
             }
-        })
-        .goals([Goal::speed(least, DRIVER)])
+        };
+        let usual = setup.clone();
+        let scenario = Scenario::new(name, Unit::Seconds, move |seat| usual(seat, true))
+            .goals([Goal::speed(least, DRIVER)]);
+        match work {
+            Work::Product => scenario.baseline(UNKEYED, move |seat| setup(seat, false)),
+            _ => scenario,
+        }
     };
     rows.map(scenario).into()
 }

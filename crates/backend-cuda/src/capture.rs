@@ -12,12 +12,12 @@ use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphExecUpdateResultInfo, CUgraphNode,
 };
 use streamfence_core::Result;
-use streamfence_core::backend::support::written;
-use streamfence_core::backend::{Captures, RawCapture, RawGraph, RawStream};
+use streamfence_core::backend::support::{launches_in_line, written};
+use streamfence_core::backend::{Captures, Launch, RawCapture, RawGraph, RawKernel, RawStream};
 
 use crate::api::Api;
 use crate::device::Context;
-use crate::graph::Graph;
+use crate::graph::{Graph, launch_node};
 use crate::status::Status;
 
 // Values of `CUgraphNodeType`, which a newer driver may have more of.
@@ -29,6 +29,7 @@ const EMPTY: c_int = 5;
 /// What a [`RawCapture`] points to.
 pub(crate) struct Capture {
     pub(crate) graph: CUgraph,
+    nodes: Vec<CUgraphNode>,
     shape: Shape,
 }
 
@@ -82,7 +83,7 @@ unsafe fn describe(api: &Api, node: CUgraphNode) -> Result<Node, Status> {
     }
 }
 
-impl Shape {
+impl Capture {
     /// The graph must be live.
     unsafe fn of(api: &Api, graph: CUgraph) -> Result<Self, Status> {
         // SAFETY: the caller's promise, and each list has the length that the driver gave.
@@ -96,9 +97,27 @@ impl Shape {
             sorted.sort_unstable();
             let index = |node| sorted[sorted.partition_point(|(other, _)| *other < node)].1;
             let edges = edges(api, graph)?.map(|(from, to, kind)| (index(from), index(to), kind));
-            let nodes = nodes.iter().map(|node| describe(api, *node)).collect::<Result<_, _>>()?;
-            Ok(Self { nodes, edges: edges.collect() })
+            let described = nodes.iter().map(|node| describe(api, *node));
+            let shape =
+                Shape { nodes: described.collect::<Result<_, _>>()?, edges: edges.collect() };
+            Ok(Self { graph, nodes, shape })
         }
+    }
+}
+
+impl Shape {
+    fn kernel(&self, node: usize) -> Option<RawKernel> {
+        match self.nodes.get(node)? {
+            Node::Kernel { function: [function, _], .. } => Some(RawKernel(*function as u64)),
+            Node::Other(_) => None,
+        }
+    }
+
+    /// The nodes' kernels, if they are all kernels and each follows the one before.
+    fn line(&self) -> Option<Vec<RawKernel>> {
+        let follows = |node| self.edges.iter().any(|&(from, to, _)| (from + 1, to) == (node, node));
+        (1..self.nodes.len()).all(follows).then_some(())?;
+        (0..self.nodes.len()).map(|node| self.kernel(node)).collect()
     }
 }
 
@@ -138,8 +157,7 @@ unsafe impl Captures for Context {
         // SAFETY: the stream is live, and nobody else has seen the graph.
         let capture = self.with(|api| unsafe {
             let graph = written(|graph| api.cuStreamEndCapture(stream.as_ptr(), graph))?;
-            let shape = Shape::of(api, graph).inspect_err(|_| _ = api.cuGraphDestroy(graph))?;
-            Ok(Capture { graph, shape })
+            Capture::of(api, graph).inspect_err(|_| _ = api.cuGraphDestroy(graph))
         })?;
         Ok(RawCapture::from_ptr(Box::into_raw(Box::new(capture))))
     }
@@ -147,9 +165,9 @@ unsafe impl Captures for Context {
     unsafe fn instantiate(&self, capture: RawCapture) -> Result<RawGraph> {
         // SAFETY: the capture is live, and the driver writes a handle.
         self.with(|api| unsafe {
-            let Capture { graph, shape } = &*capture.as_ptr();
+            let Capture { graph, nodes, shape } = &*capture.as_ptr();
             let executable = written(|at| api.cuGraphInstantiateWithFlags(at, *graph, 0))?;
-            Ok(Graph::captured(executable, shape.clone()))
+            Ok(Graph::captured(executable, nodes, shape.clone()))
         })
     }
 
@@ -163,6 +181,31 @@ unsafe impl Captures for Context {
             let mut findings = mem::MaybeUninit::<CUgraphExecUpdateResultInfo>::zeroed();
             api.cuGraphExecUpdate_v2(graph.executable, capture.graph, findings.as_mut_ptr())
                 .map(|()| true)
+        })
+    }
+
+    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+        // SAFETY: the capture is live.
+        launches_in_line(&unsafe { &*capture.as_ptr::<Capture>() }.shape.line()?, own)
+    }
+
+    unsafe fn rewrite_launch(
+        &self,
+        graph: RawGraph,
+        node: usize,
+        launch: Launch<'_>,
+    ) -> Result<()> {
+        // SAFETY: the graph is live, and so is the capture that its nodes are of. The driver copies
+        // the arguments.
+        self.with(|api| unsafe {
+            let Graph { executable, nodes, shape, .. } = &*graph.as_ptr();
+            if shape.kernel(node) != Some(launch.kernel) {
+                return Err(Status::OTHER_NODE);
+            }
+            launch.args.with_pointers(|args| {
+                let launch = launch_node(launch, args);
+                api.cuGraphExecKernelNodeSetParams_v2(*executable, nodes[node].raw, &launch)
+            })
         })
     }
 

@@ -24,24 +24,29 @@ use crate::status::Status;
 
 /// What a [`RawGraph`] points to. The template stays because its nodes name those of the executable.
 pub(crate) struct Graph {
-    /// Null if it was made from a capture, which then gave it its shape.
+    /// Null if it was made from a capture, which then gave it its shape and its nodes.
     template: CUgraph,
     pub(crate) shape: Shape,
-    nodes: Vec<Node>,
+    pub(crate) nodes: Vec<Node>,
     kernels: Kernels,
     pub(crate) executable: CUgraphExec,
 }
 
 impl Graph {
-    pub(crate) fn captured(executable: CUgraphExec, shape: Shape) -> RawGraph {
-        let (nodes, kernels) = Default::default();
+    pub(crate) fn captured(
+        executable: CUgraphExec,
+        nodes: &[CUgraphNode],
+        shape: Shape,
+    ) -> RawGraph {
+        let nodes = nodes.iter().map(|&raw| Node { raw, launch: None }).collect();
+        let kernels = Kernels::default();
         let graph = Self { template: ptr::null_mut(), shape, nodes, kernels, executable };
         RawGraph::from_ptr(Box::into_raw(Box::new(graph)))
     }
 }
 
-struct Node {
-    raw: CUgraphNode,
+pub(crate) struct Node {
+    pub(crate) raw: CUgraphNode,
     /// The kernel that it holds, and what it keeps of the first one that it held.
     launch: Option<(RawKernel, Sticky)>,
 }
@@ -114,7 +119,7 @@ impl Node {
 }
 
 #[inline]
-fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
+pub(crate) fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
     let (grid, block) = (launch.config.grid, launch.config.block);
     CUDA_KERNEL_NODE_PARAMS {
         func: launch.kernel.as_ptr(),

@@ -16,8 +16,10 @@ use cubecl_hip_sys::{
     hipStreamCaptureStatus_hipStreamCaptureStatusNone as NOT_CAPTURING,
     hipStreamUpdateCaptureDependenciesFlags_hipStreamAddCaptureDependencies as ADD,
 };
-use streamfence_core::backend::support::written;
-use streamfence_core::backend::{Captures, RawCapture, RawGraph, RawKernel, RawStream};
+use streamfence_core::backend::support::{launches_in_line, written};
+use streamfence_core::backend::{
+    Captures, Graphs, Launch, RawCapture, RawGraph, RawKernel, RawStream, Work,
+};
 use streamfence_core::{Error, ErrorKind, Result};
 
 use crate::api::Api;
@@ -28,6 +30,7 @@ use crate::status::{CAPTURE_RUINED, Status};
 /// What a [`RawCapture`] points to.
 pub(crate) struct Capture {
     pub(crate) graph: hipGraph_t,
+    pub(crate) nodes: Vec<hipGraphNode_t>,
     /// Each node's kernel, or nothing for a node of another kind.
     pub(crate) kernels: Vec<Option<RawKernel>>,
 }
@@ -85,12 +88,11 @@ unsafe fn line_of(
     Ok(Some(kernels))
 }
 
+type Line = (Vec<hipGraphNode_t>, Vec<Option<RawKernel>>);
+
 /// Looks at a capture that has not ended, and joins its branches if it has any. Ending one with a
 /// loose branch would leave the stream capturing for good, into a graph that has been freed.
-unsafe fn inspect(
-    api: &Api,
-    stream: hipStream_t,
-) -> Result<Option<Vec<Option<RawKernel>>>, Status> {
+unsafe fn inspect(api: &Api, stream: hipStream_t) -> Result<Option<Line>, Status> {
     let (mut graph, mut last, mut count) = (ptr::null_mut(), ptr::null(), 0);
     // SAFETY: the stream is live. So are its graph and its list of last nodes, until this thread
     // changes the capture.
@@ -106,7 +108,7 @@ unsafe fn inspect(
         if !matches!(line, Ok(Some(_))) {
             api.hipStreamUpdateCaptureDependencies(stream, nodes.as_mut_ptr(), nodes.len(), ADD)?;
         }
-        line
+        Ok(line?.map(|kernels| (nodes, kernels)))
     }
 }
 
@@ -131,7 +133,7 @@ unsafe fn end(api: &Api, stream: hipStream_t) -> Result<Option<Capture>, Status>
     unsafe {
         let line = inspect(api, stream);
         match (written(|graph| api.hipStreamEndCapture(stream, graph)), line) {
-            (Ok(graph), Ok(Some(kernels))) => Ok(Some(Capture { graph, kernels })),
+            (Ok(graph), Ok(Some((nodes, kernels)))) => Ok(Some(Capture { graph, nodes, kernels })),
             (Ok(graph), line) => api.hipGraphDestroy(graph).and(line).map(|_| None),
             (Err(status), _) if status.code == CAPTURE_RUINED => {
                 revive(api, stream).and(Err(status))
@@ -166,6 +168,22 @@ unsafe impl Captures for Context {
     unsafe fn update_from(&self, graph: RawGraph, capture: RawCapture) -> Result<bool> {
         // SAFETY: both are live, and only this thread is using the graph.
         self.with(|api| unsafe { (*graph.as_ptr::<Graph>()).update_from(api, &*capture.as_ptr()) })
+    }
+
+    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+        // SAFETY: the capture is live.
+        let capture: &Capture = unsafe { &*capture.as_ptr() };
+        launches_in_line(&capture.kernels.iter().copied().collect::<Option<Vec<_>>>()?, own)
+    }
+
+    unsafe fn rewrite_launch(
+        &self,
+        graph: RawGraph,
+        node: usize,
+        launch: Launch<'_>,
+    ) -> Result<()> {
+        // SAFETY: the node is a kernel's, and the capture that it is of is live.
+        unsafe { self.update_node(graph, node, Work::Launch(launch)) }
     }
 
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()> {

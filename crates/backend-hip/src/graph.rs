@@ -155,7 +155,8 @@ impl Graph {
 
     /// The capture's kernels and memory must be live.
     pub(crate) unsafe fn of_capture(api: &Api, capture: &Capture) -> Result<Self, Status> {
-        let mut graph = Self { kernels: capture.kernels.clone(), ..Self::default() };
+        let (nodes, kernels) = (capture.nodes.clone(), capture.kernels.clone());
+        let mut graph = Self { threads: vec![0; nodes.len()], nodes, kernels, ..Self::default() };
         if !graph.kernels.is_empty() {
             // SAFETY: the caller's promise. The runtime copies the nodes, and writes a handle.
             graph.handles.executable =

@@ -14,7 +14,7 @@ use self::model::{Style, batch};
 use self::reference::Reference;
 use self::shape::{CONTEXT, LARGE, MEDIUM, PROMPT, SMALL, Shape, TINY};
 use crate::contenders::settings::Roles;
-use crate::contenders::{CAPTURED, DRIVER, OURS, skip};
+use crate::contenders::{CAPTURED, DRIVER, OURS, UNKEYED, skip};
 use crate::eager::{DriverQueue, Program, Queue, ServerQueue, require_cublas};
 use crate::goal::{Goal, Other};
 use crate::report::Unit;
@@ -70,10 +70,16 @@ impl Row {
 
     fn scenario(self) -> Scenario {
         let row = Arc::new(self);
-        let same = Arc::clone(&row);
-        Scenario::new(row.name(), Unit::Seconds, move |seat| row.eager(seat))
-            .baseline(CAPTURED, move |_| same.captured())
-            .pace(Pace::Growing(1, 1))
+        let [eager, captured] = [&row; 2].map(Arc::clone);
+        let scenario = Scenario::new(row.name(), Unit::Seconds, move |seat| eager.eager(seat))
+            .baseline(CAPTURED, move |_| captured.captured())
+            .pace(Pace::Growing(1, 1));
+        if row.style.own_product {
+            return scenario;
+        }
+        scenario.baseline(UNKEYED, move |seat| {
+            row.trial(row.reference()?, row.server(seat)?.without_keys())
+        })
     }
 
     fn reference(&self) -> Result<Arc<Reference>> {
@@ -98,7 +104,11 @@ impl Row {
         }
         // Peers sit it out before anything is made for them.
         seat.config().map(drop)?;
-        self.trial(self.reference()?, ServerQueue::for_row(&self.name(), seat, &self.program)?)
+        self.trial(self.reference()?, self.server(seat)?)
+    }
+
+    fn server(&self, seat: &Seat) -> Result<ServerQueue> {
+        ServerQueue::for_row(&self.name(), seat, &self.program)
     }
 
     fn trial(&self, reference: Arc<Reference>, mut queue: impl Queue + 'static) -> Result<Trial> {

@@ -83,6 +83,7 @@ calls! {
     EndCapture "end_capture",
     Instantiate "instantiate",
     UpdateFrom "update_from",
+    RewriteLaunch "rewrite_launch",
     DestroyCapture "destroy_capture",
     KernelSymbols "kernel_symbols",
     FindGlobal "find_global",

@@ -3,11 +3,12 @@
 use std::thread::{self, ThreadId};
 
 use streamfence_core::backend::{
-    Captures, ComputeBackend, EventKind, RawCapture, RawEvent, RawGraph, RawStream,
+    Captures, ComputeBackend, EventKind, Launch, RawCapture, RawEvent, RawGraph, RawKernel,
+    RawStream,
 };
 use streamfence_core::{Error, ErrorKind, Result};
 
-use super::forward::require;
+use super::forward::{require, translate};
 use super::graphs::{Needs, Origin};
 use super::ledger::{Checked, Ledger};
 use super::{Call, Instrumented, Object};
@@ -31,6 +32,16 @@ pub(super) fn whole(ledger: &mut Ledger, capture: RawCapture) -> Checked<(RawCap
     let entry = ledger.get(Object::Capture, capture.0)?;
     let (inner, needs) = (RawCapture(entry.inner), entry.needs.clone());
     needs.iter().try_for_each(|needs| needs.check(ledger, true)).map(|()| (inner, needs))
+}
+
+/// A graph's inner handle and its first capture. Until the update has ended well, it counts as failed.
+fn begin_update(ledger: &mut Ledger, graph: RawGraph) -> Checked<(RawGraph, u64)> {
+    let entry = ledger.get(Object::Graph, graph.0)?;
+    let Origin::Capture(first) = entry.origin else {
+        return Err("the graph is not a sound one of a capture".into());
+    };
+    entry.origin = Origin::FailedUpdate;
+    Ok((RawGraph(entry.inner), first))
 }
 
 /// Destroys a capture that an injected fault keeps from the caller.
@@ -111,29 +122,62 @@ unsafe impl<B: ComputeBackend> Captures for Instrumented<B> {
         // SAFETY: the capture and all that it needs are live.
         let graph = unsafe { self.inner_captures()?.instantiate(inner)? };
         Ok(RawGraph(self.ledger(|ledger| {
-            ledger.add(Object::Graph, graph.0, |e| (e.needs, e.origin) = (needs, Origin::Capture))
+            ledger.add(Object::Graph, graph.0, |e| {
+                (e.needs, e.origin) = (needs, Origin::Capture(capture.0))
+            })
         })))
     }
 
     unsafe fn update_from(&self, graph: RawGraph, capture: RawCapture) -> Result<bool> {
-        let (inner, (from, needs)) = self.enter(Call::UpdateFrom, |ledger| {
-            let capture = whole(ledger, capture)?;
-            let entry = ledger.get(Object::Graph, graph.0)?;
-            require(entry.origin == Origin::Capture, "the graph is not a sound one of a capture")?;
-            entry.origin = Origin::FailedUpdate;
-            Ok((RawGraph(entry.inner), capture))
+        let ((from, needs), (inner, first)) = self.enter(Call::UpdateFrom, |ledger| {
+            Ok((whole(ledger, capture)?, begin_update(ledger, graph)?))
         })?;
         // SAFETY: the graph is of a capture, and the new one and all that it needs are live.
         let updated = unsafe { self.inner_captures()?.update_from(inner, from)? };
         self.ledger(|ledger| {
             if let Ok(entry) = ledger.get(Object::Graph, graph.0) {
-                entry.origin = Origin::Capture;
+                entry.origin = Origin::Capture(first);
                 if updated {
                     entry.needs = needs;
                 }
             }
         });
         Ok(updated)
+    }
+
+    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+        let (inner, own) = self.ledger(|ledger| {
+            let own = own.iter().map(|kernel| ledger.kernel(kernel.0).map(RawKernel).ok());
+            let own: Vec<_> = own.collect::<Option<_>>()?;
+            Some((whole(ledger, capture).ok()?.0, own))
+        })?;
+        // SAFETY: the capture is live.
+        unsafe { self.inner.captures()?.find_launches(inner, &own) }
+    }
+
+    unsafe fn rewrite_launch(
+        &self,
+        graph: RawGraph,
+        node: usize,
+        launch: Launch<'_>,
+    ) -> Result<()> {
+        let (inner, first, launch) = self.enter(Call::RewriteLaunch, |ledger| {
+            let (inner, first) = begin_update(ledger, graph)?;
+            ledger.get(Object::Capture, first)?;
+            let is_its_kernel =
+                |it: &Needs| matches!(it, Needs::Kernel(k) if *k == launch.kernel.0);
+            let needs = &ledger.get(Object::Graph, graph.0)?.needs;
+            require(needs.iter().any(is_its_kernel), "no node has that kernel")?;
+            Ok((inner, first, translate(ledger, launch)?))
+        })?;
+        // SAFETY: the graph, its first capture and the kernel are live.
+        unsafe { self.inner_captures()?.rewrite_launch(inner, node, launch) }?;
+        self.ledger(|ledger| {
+            if let Ok(entry) = ledger.get(Object::Graph, graph.0) {
+                entry.origin = Origin::Capture(first);
+            }
+        });
+        Ok(())
     }
 
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()> {

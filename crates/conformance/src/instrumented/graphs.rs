@@ -14,7 +14,8 @@ use super::{Call, Instrumented, Object, captures};
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Origin {
     Nodes,
-    Capture,
+    /// With the capture that it was first built from.
+    Capture(u64),
     FailedUpdate,
 }
 

@@ -38,6 +38,7 @@ mod idling;
 mod includes;
 mod independence;
 mod indirect;
+mod keyed_calls;
 mod late_failures;
 mod launches;
 mod lifetime;
@@ -124,6 +125,7 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Scenario> {
         cooperative::SCENARIOS,
         native_calls::SCENARIOS,
         batched_calls::SCENARIOS,
+        keyed_calls::SCENARIOS,
         adoption::SCENARIOS,
         crossing::SCENARIOS,
         #[cfg(target_os = "linux")]

@@ -1,6 +1,6 @@
 //! The capability behind batched native calls.
 
-use super::{RawCapture, RawGraph, RawStream};
+use super::{Launch, RawCapture, RawGraph, RawKernel, RawStream};
 use crate::Result;
 
 /// Capturing what is queued on a stream, by us or by other libraries, in place of running it.
@@ -26,7 +26,7 @@ pub unsafe trait Captures: Send + Sync {
     /// back end that cannot tell where a copy's ends are refuses every copy.
     unsafe fn end_capture(&self, stream: RawStream) -> Result<RawCapture>;
 
-    /// Builds a graph of a capture, which may be empty. The graph does not need the capture afterwards.
+    /// Builds a graph of a capture, which may be empty. It needs the capture only to be rewritten.
     unsafe fn instantiate(&self, capture: RawCapture) -> Result<RawGraph>;
 
     /// Makes a graph from [`instantiate`](Self::instantiate) do the work of another capture.
@@ -35,6 +35,22 @@ pub unsafe trait Captures: Send + Sync {
     /// It gives false, and leaves the graph as it was, if the two differ in shape or a node would
     /// keep anything of its earlier work. After an error the graph is only fit to be destroyed.
     unsafe fn update_from(&self, graph: RawGraph, capture: RawCapture) -> Result<bool>;
+
+    /// The nodes that the server's own launches have made, given their kernels in order.
+    ///
+    /// It gives nothing if it cannot tell, or if the capture holds anything but kernels. Otherwise a
+    /// graph of the capture may be launched again after its memory has been freed and allocated anew.
+    unsafe fn find_launches(
+        &self,
+        capture: RawCapture,
+        kernels: &[RawKernel],
+    ) -> Option<Vec<usize>>;
+
+    /// Gives a node from [`find_launches`](Self::find_launches) another launch, with the same kernel
+    /// and cluster size. The capture that the graph was first built from is still live. Launches in
+    /// flight and errors are as for [`update_from`](Self::update_from).
+    unsafe fn rewrite_launch(&self, graph: RawGraph, node: usize, launch: Launch<'_>)
+    -> Result<()>;
 
     /// Destroys a capture.
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()>;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Driver, NativeStream};
-use crate::backend::{Captures, ComputeBackend, RawCapture, Work};
+use crate::backend::{Captures, ComputeBackend, RawCapture, RawKernel, Work};
 use crate::{Error, ErrorKind, Result};
 
 /// Work that was queued on a stream and has not run.
@@ -22,6 +22,13 @@ impl Capture {
     /// As a node of a graph, which must be built while this lives.
     pub(crate) fn work(&self) -> Work<'_> {
         Work::Captured(self.raw)
+    }
+
+    /// The nodes of our own launches, which had these kernels, if a graph of this can be rewritten.
+    pub(crate) fn find_launches(&self, kernels: &[RawKernel]) -> Option<Vec<usize>> {
+        // SAFETY: the owner is alive.
+        let find = |backend: &_| Ok(unsafe { captures(backend)?.find_launches(self.raw, kernels) });
+        self.driver.call(find).ok()?
     }
 }
 

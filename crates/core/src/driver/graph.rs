@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::capture::captures;
 use super::{Capture, Driver, NativeStream};
-use crate::backend::{ComputeBackend, GraphNode, Graphs, RawGraph, Work};
+use crate::backend::{ComputeBackend, GraphNode, Graphs, Launch, RawGraph, Work};
 use crate::{Error, ErrorKind, Result};
 
 /// Its work is as for [`NativeStream`]. It must not be in flight when it is dropped, and its
@@ -37,6 +37,12 @@ impl NativeGraph {
     pub(crate) fn update_from(&mut self, capture: &Capture) -> Result<bool> {
         // SAFETY: both owners are alive.
         self.driver.call(|backend| unsafe { captures(backend)?.update_from(self.raw, capture.raw) })
+    }
+
+    /// For a graph whose first capture is alive.
+    pub(crate) fn rewrite_launch(&mut self, node: usize, launch: Launch<'_>) -> Result<()> {
+        // SAFETY: the owner is alive, and see the type.
+        self.driver.call(|b| unsafe { captures(b)?.rewrite_launch(self.raw, node, launch) })
     }
 
     pub(crate) fn update(&mut self, node: usize, work: Work<'_>) -> Result<()> {

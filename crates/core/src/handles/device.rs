@@ -61,6 +61,8 @@ pub struct ServerStats {
     pub batched_transfers: u64,
     /// Native calls that were captured into a batch.
     pub batched_calls: u64,
+    /// Those of them whose closure did not run, since a graph held [the same call](Stream::native_keyed).
+    pub reused_calls: u64,
     /// Launches and transfers that were [overlapped](Config::overlap()), in batches and in graphs.
     pub overlapped: u64,
     /// Launches and transfers in batches that were [reordered](StreamOptions::reorder()) into branches.
@@ -286,6 +288,7 @@ impl Device {
             batched_launches,
             batched_transfers: counters.batched_transfers.load(Relaxed),
             batched_calls: counters.batched_calls.load(Relaxed),
+            reused_calls: counters.reused_calls.load(Relaxed),
             overlapped: counters.overlapped.load(Relaxed),
             reordered: counters.reordered.load(Relaxed),
             batch_ends: counters.batch_ends(),

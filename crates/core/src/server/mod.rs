@@ -25,7 +25,7 @@ use std::time::Duration;
 
 pub(crate) use idle::{IdleJob, Leaving};
 pub use issue::NativeCall;
-pub(crate) use issue::{Call, Closure, Kernels, Queue, Snapshot, Step, StepKind};
+pub(crate) use issue::{Call, CallKey, Closure, Kernels, Queue, Snapshot, Step, StepKind};
 pub(crate) use modules::Loaded;
 pub(crate) use plan::{MOST_NODES, Touch, branches, indices};
 pub(crate) use queue::{Declared, Lane, LaneExtension, Slot, no_handles};

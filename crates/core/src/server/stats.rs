@@ -68,6 +68,7 @@ pub(crate) struct Counters {
     pub(crate) reordered: AtomicU64,
     pub(crate) batched_transfers: AtomicU64,
     pub(crate) batched_calls: AtomicU64,
+    pub(crate) reused_calls: AtomicU64,
     pub(crate) batches: AtomicU64,
     pub(crate) refused_batches: AtomicU64,
     ends: [AtomicU64; CAUSES],

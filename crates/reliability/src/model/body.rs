@@ -194,7 +194,7 @@ impl Writer<'_> {
             2..4 => Routine::FillAndMix,
             _ => Routine::Mix,
         };
-        Work::Call { to, from, routine, key: 0, is_batched, blames: None }
+        Work::Call { to, from, routine, key: 0, is_batched, is_keyed: false, blames: None }
     }
 
     /// There is a batched call among them.

@@ -224,6 +224,8 @@ pub enum Work {
         routine: Routine,
         key: u64,
         is_batched: bool,
+        /// Only a batched call can be.
+        is_keyed: bool,
         blames: Option<Name>,
     },
     Declare {

@@ -41,6 +41,8 @@ struct Loop {
     gate: Option<Name>,
     /// Whether the buffers change roles from one repeat to the next.
     rotates: bool,
+    /// Whether its calls have keys, which then seldom change.
+    has_keys: bool,
     /// Out of 100: the repeats that fail, and those that differ a little from the others.
     failures: u32,
     oddities: u32,
@@ -109,6 +111,7 @@ impl Loop {
             backlog: author.chance(70).then(|| author.random.usize(1..=most)),
             gate: None,
             rotates: author.chance(40),
+            has_keys: author.chance(40),
             failures: [0, 8, 20][author.random.usize(..3)],
             oddities: [0, 10, 30][author.random.usize(..3)],
             place,
@@ -178,6 +181,9 @@ impl Loop {
             match &mut op {
                 Op::Run { work, .. } => {
                     vary(work, &mut author.random);
+                    if let (Work::Call { key, is_keyed, .. }, true) = (&mut *work, self.has_keys) {
+                        (*key, *is_keyed) = (author.chance(2).into(), true);
+                    }
                     work.slices_mut().for_each(rename);
                 }
                 Op::Write { to: slice, .. } | Op::Read { from: slice, .. } => rename(slice),

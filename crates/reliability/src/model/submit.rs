@@ -188,7 +188,7 @@ impl Run {
                 // SAFETY: the arguments match, and the kernel stays within `n` and `m` elements.
                 unsafe { stream.launch(kernel, config, (to, n, from, m, key, blocks)) }
             }
-            Work::Call { to: written, from: read, routine, key, is_batched, blames } => {
+            Work::Call { to: written, from: read, routine, key, is_batched, is_keyed, blames } => {
                 let library = Arc::clone(&self.stage.libraries[device]);
                 let steps = routine.steps(written, read, key);
                 let to = if routine.overwrites() { to.overwrite() } else { to.read_write() };
@@ -197,9 +197,11 @@ impl Run {
                     unsafe { library.run(call, &steps) }?;
                     blames.map_or(Ok(()), |name| Err(blame(name).into()))
                 };
+                let all = [routine as u64, key, blames.map_or(u64::MAX, |name| name as u64)];
                 // SAFETY: the closure only queues work on its stream, which does what is declared.
                 unsafe {
                     match is_batched {
+                        true if is_keyed => stream.native_keyed(all, (to, from), call),
                         true => stream.native_batched((to, from), call),
                         false => stream.native((to, from), call),
                     }

@@ -23,12 +23,12 @@ pub fn captures(set: &Set) -> Result<()> {
     let mut work = |on: &Stream, key| {
         (0..3).try_for_each(|_| set.step(on, &mut data, key))?;
         // SAFETY: the call queues nothing.
-        unsafe { on.native_batched((data.buffer.read_write(),), |_| Ok(())) }?;
+        unsafe { on.native_keyed(key / 7, (data.buffer.read_write(),), |_| Ok(())) }?;
         set.step(on, &mut data, key)
     };
-    (0..7).try_for_each(|key| round(set, &stream, || work(&stream, key)))?;
+    (0..8).try_for_each(|key| round(set, &stream, || work(&stream, key)))?;
     let recording = set.rig.device.record()?;
-    work(&recording.stream(), 7)?;
+    work(&recording.stream(), 8)?;
     set.watch(recording.finish()?.launch(&stream)?);
     set.check(&stream, &data.buffer, &data.host)
 }

@@ -124,7 +124,7 @@ impl Action {
             Self::Native { closure, is_batched, buffers } => {
                 let buffers = buffers.iter().map(|held| held.region.address).collect();
                 StepKind::Call {
-                    call: Call { closure: Arc::clone(closure), buffers },
+                    call: Call { closure: Arc::clone(closure), buffers, key: None },
                     is_batched: *is_batched,
                 }
             }

@@ -1,11 +1,14 @@
 //! Calls of other libraries, in stream order.
 
 use std::any::TypeId;
-use std::hash::{Hash, Hasher};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use crate::server::Closure;
+use bytemuck::NoUninit;
+use rustc_hash::FxBuildHasher;
+
 use crate::server::commands::native::{Declaration, Manner, NativeWork};
+use crate::server::{CallKey, Closure};
 use crate::util::error::Operation;
 use crate::util::helpers::Foreign;
 use crate::{Args, BoxError, Error, KernelArgs, NativeCall, Result, Stream};
@@ -46,7 +49,7 @@ impl Stream {
         buffers: impl KernelArgs,
         call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.submit_native(&"native", Manner::Plain, buffers, call)
+        self.submit_native(&"native", Manner::Plain, None, buffers, call)
     }
 
     /// Like [`native`](Self::native), for a call that only queues work, as cuBLAS's do. Such a call
@@ -90,7 +93,48 @@ impl Stream {
         buffers: impl KernelArgs,
         call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.submit_native(&"native_batched", Manner::Batched(number_of_type(&call)), buffers, call)
+        let manner = Manner::Batched(number_of_type(&call));
+        self.submit_native(&"native_batched", manner, None, buffers, call)
+    }
+
+    /// Like [`native_batched`](Self::native_batched), for a call whose work depends only on `key` and
+    /// its buffers, as a product's does on its sizes. When a batch comes again with the same keys and
+    /// buffers, its graph is launched again and no closure runs. That saves the library's host time.
+    ///
+    /// Calls are the same if their closures have one type, their keys have the same bytes, and their
+    /// buffers have the same addresses and lengths. The launches between them may change freely.
+    ///
+    /// ```
+    /// let stream = streamfence::open("cpu")?.stream()?;
+    /// let (mut x, factor) = (stream.upload(&[21.0f32])?, 2.0f32);
+    /// // SAFETY: as for `native_batched`, and the factor is all that the closure holds.
+    /// unsafe {
+    ///     stream.native_keyed(factor, (&mut x,), move |call| {
+    ///         *call.buffers()[0].as_ptr::<f32>() *= factor;
+    ///         Ok(())
+    ///     })?;
+    /// }
+    /// assert_eq!(stream.download(&x)?.wait_sync()?, [42.0]);
+    /// # Ok::<(), streamfence::BoxError>(())
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// As for `native_batched`. Where it is given a stream, also
+    ///
+    /// - calls that are the same on one stream must queue the same work, so the key must cover every
+    ///   value that the closure holds or reads, and every setting of a state that may change;
+    /// - nothing may rely on the closure having run, since it may be dropped without that;
+    /// - any other memory that the work uses, such as a workspace, must last as long as the stream.
+    #[track_caller]
+    pub unsafe fn native_keyed(
+        &self,
+        key: impl NoUninit,
+        buffers: impl KernelArgs,
+        call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let manner = Manner::Batched(number_of_type(&call));
+        self.submit_native(&"native_keyed", manner, Some(bytemuck::bytes_of(&key)), buffers, call)
     }
 
     /// Queues a use of `buffers` that does nothing itself, to order work that other code does on
@@ -115,13 +159,17 @@ impl Stream {
     }
 
     #[track_caller]
-    fn submit_native(
+    fn submit_native<F>(
         &self,
         name: Operation,
         manner: Manner,
+        key: Option<&[u8]>,
         buffers: impl KernelArgs,
-        call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
-    ) -> Result<()> {
+        call: F,
+    ) -> Result<()>
+    where
+        F: Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+    {
         crate::util::exit::watch_main_thread();
         let mut args = Args::new();
         args.extend(buffers);
@@ -133,16 +181,17 @@ impl Stream {
             if let Some(recorder) = self.recorder() {
                 return recorder.native(closure, manner != Manner::Plain, &args.buffers, site);
             }
-            self.admit()?.submit(NativeWork::new(closure, manner), site, &mut args.buffers);
+            let regions = args.buffers.iter().map(|access| access.region);
+            let key = key.map(|key| CallKey::new::<F>(key, regions));
+            let work = NativeWork::new(closure, manner).with_key(key);
+            self.admit()?.submit(work, site, &mut args.buffers);
             Ok(())
         })
     }
 }
 
 fn number_of_type<T: 'static>(_: &T) -> u64 {
-    let mut hasher = std::hash::DefaultHasher::new();
-    TypeId::of::<T>().hash(&mut hasher);
-    hasher.finish()
+    FxBuildHasher.hash_one(TypeId::of::<T>())
 }
 
 fn only_buffers(args: &Args<'_>) -> Result<()> {

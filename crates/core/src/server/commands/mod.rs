@@ -19,12 +19,13 @@ pub(crate) mod transfer;
 pub(crate) mod upload;
 
 use std::slice;
+use std::sync::Arc;
 
 pub(crate) use operands::Operands;
 pub(crate) use performer::{Outcome, Performer};
 
-use super::Server;
 use super::stats::BatchEnd;
+use super::{CallKey, Server};
 use crate::backend::{Launch, PackedArgs, RawKernel, Transfer};
 use crate::util::error::Site;
 use crate::{LaunchConfig, Result};
@@ -198,6 +199,11 @@ impl Command {
     }
 
     #[inline]
+    pub(crate) fn call_key(&self) -> Option<&Arc<CallKey>> {
+        if let Op::NativeWork(work) = &self.op { work.key.as_ref() } else { None }
+    }
+
+    #[inline]
     pub(crate) fn is_timed_fence(&self) -> bool {
         matches!(self.op, Op::ReadClock(timing::ReadClock(_, timing::Role::End)))
     }
@@ -216,7 +222,7 @@ impl Command {
     pub(crate) fn key(&self) -> u64 {
         match &self.op {
             Op::KernelLaunch(launch) => launch.key(),
-            Op::NativeWork(work) => work.key(),
+            Op::NativeWork(work) => work.kind(),
             op => op.tag(),
         }
     }

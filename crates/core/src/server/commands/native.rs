@@ -6,7 +6,7 @@ use super::{Action, Effect, Operands, Outcome, Part, Performer};
 use crate::Result;
 use crate::server::Server;
 use crate::server::flight::Confirmation;
-use crate::server::issue::{Call, Closure, Job, Queue};
+use crate::server::issue::{Call, CallKey, Closure, Job, Queue};
 use crate::server::stats::BatchEnd;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,24 +22,40 @@ pub(crate) struct NativeWork {
     /// None once the call thread has it.
     closure: Option<Arc<Closure>>,
     manner: Manner,
+    pub(super) key: Option<Arc<CallKey>>,
     running: Running,
 }
 
 impl NativeWork {
     pub(crate) fn new(closure: Arc<Closure>, manner: Manner) -> Self {
-        Self { closure: Some(closure), manner, running: Running::default() }
+        Self { closure: Some(closure), manner, key: None, running: Running::default() }
+    }
+
+    pub(crate) fn with_key(mut self, key: Option<CallKey>) -> Self {
+        self.key = key.map(Arc::new);
+        self
     }
 
     pub(super) fn is_batched(&self) -> bool {
         matches!(self.manner, Manner::Batched(_))
     }
 
-    pub(super) fn key(&self) -> u64 {
+    pub(super) fn kind(&self) -> u64 {
         if let Manner::Batched(kind) = self.manner { kind } else { u64::MAX }
     }
 
     pub(crate) fn take_call(&mut self, operands: &Operands) -> Option<Call> {
-        Some(Call { closure: self.closure.take()?, buffers: operands.addresses().collect() })
+        let (closure, key) = (self.closure.take()?, self.key.clone());
+        Some(Call { closure, buffers: operands.addresses().collect(), key })
+    }
+}
+
+/// A keyed closure is mostly dropped without having run, and mostly needs no helper for that.
+impl Drop for NativeWork {
+    fn drop(&mut self) {
+        if self.key.as_ref().is_some_and(|key| !key.has_destructor) {
+            drop(self.closure.take().and_then(Arc::into_inner).and_then(|mut it| it.take()));
+        }
     }
 }
 
@@ -121,6 +137,9 @@ impl Running {
             return Ok(Outcome::Held(None));
         }
         let Some(call) = call() else { return Ok(Outcome::Done) };
+        if call.key.is_none() {
+            on.flight.lane().calls.expect_more();
+        }
         on.flight.before_work();
         on.flight.checkpoint()?;
         let queue = communicator.map(|_| Queue {

@@ -54,7 +54,7 @@ impl Throttle {
             true => Rivals::Many,
             false => Rivals::Few,
         };
-        self.pace.adapt_to(Company { rivals, has_calls: lane.calls.is_used() });
+        self.pace.adapt_to(Company { rivals, has_calls: lane.calls.is_regular() });
     }
 
     /// Takes in a retired submission.

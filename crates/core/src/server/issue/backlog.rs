@@ -1,5 +1,6 @@
 //! The commands and fences that an issuer has collected, and not yet dealt with.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 
 use super::kernels::KnownKernels;
@@ -11,7 +12,7 @@ use crate::server::commands::cancel::Cancel;
 use crate::server::commands::download::Output;
 use crate::server::commands::{Command, Op, Part, Substitute};
 use crate::server::flight::Flight;
-use crate::server::plan::{Form, LONGEST, Member, Touch, Wiring};
+use crate::server::plan::{Form, KnownBranches, LONGEST, Member, Nodes, Touch, Wiring};
 use crate::server::queue::{CommandBuffer, Entry};
 use crate::server::stats::BatchEnd;
 use crate::util::error::Site;
@@ -29,6 +30,7 @@ pub(super) struct Backlog {
     members: VecDeque<Member>,
     nodes: VecDeque<Node>,
     pub(super) kernels: KnownKernels,
+    branches: RefCell<KnownBranches>,
     /// The types of closure that the stream has had.
     known_calls: Vec<u64>,
     /// Empty, and kept for its memory.
@@ -140,6 +142,12 @@ impl Backlog {
         self.commands[index].as_launch().or_else(substitute)
     }
 
+    /// The weight of the first few surveyed commands.
+    #[inline]
+    pub(super) fn load(&self, commands: usize) -> usize {
+        self.members()[..commands].iter().map(|member| member.weight).sum()
+    }
+
     /// The launches for a chain of the first few commands.
     #[inline]
     pub(super) fn chain(
@@ -156,11 +164,11 @@ impl Backlog {
         })
     }
 
-    /// What the nodes of that chain touch.
-    pub(super) fn touches(&self, commands: usize) -> Vec<Touch> {
-        let mut touches = Vec::with_capacity(4 * commands);
+    /// The branches of that chain, if it has any.
+    pub(super) fn branches(&self, commands: usize, lane: &Lane) -> Option<Vec<Nodes>> {
+        let mut touches = lane.reorders().then(|| Vec::with_capacity(2 * commands))?;
         let with_nodes = (0..commands).filter(|&index| self.members[index].form != Form::Empty);
-        for (node, index) in with_nodes.enumerate() {
+        for (node, index) in with_nodes.clone().enumerate() {
             let declared = self.commands[index].operands.accesses();
             // A `declare` stands for uses that its neighbours may not have declared.
             let follows_declaration = index > 0 && self.members[index - 1].form == Form::Empty;
@@ -171,7 +179,7 @@ impl Backlog {
                 false => touches.push(Touch::everything(node)),
             }
         }
-        touches
+        self.branches.borrow_mut().of(with_nodes.count(), touches)
     }
 
     /// The pinned memory that a batch of this many commands writes.

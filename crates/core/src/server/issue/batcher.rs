@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::backlog::Backlog;
-use super::call_batch::{CallBatch, CapturedGraphs, Ran};
+use super::call_batch::{CallBatch, Ran};
+use super::captured::CapturedGraphs;
 use super::fenced::FencedChains;
 use super::job::Job;
 use crate::backend::{Launch, OwnedLaunch};
 use crate::driver::Chain;
-use crate::memory::Timeline;
 use crate::server::Server;
 use crate::server::commands::{Command, Outcome};
 use crate::server::flight::Flight;
@@ -77,7 +77,11 @@ impl Batcher {
     /// Takes in a command that has gone out, in a batch or not.
     #[inline]
     pub(super) fn count(&mut self, command: &Command) {
-        self.rhythm.count(command.key(), command.is_batched_call());
+        match command.call_key() {
+            // Such a call only repeats if its buffers do too, and is then as cheap as a launch.
+            Some(key) => self.rhythm.count(key.digest, false),
+            None => self.rhythm.count(command.key(), command.is_batched_call()),
+        }
     }
 
     pub(super) fn has_just_grown(&self) -> bool {
@@ -127,8 +131,8 @@ impl Batcher {
             }
             Route::Build(purpose, sequence) => {
                 let wiring = (purpose == Purpose::Wired).then(|| {
-                    let touches = touches(backlog, plan.commands, flight);
-                    Wiring::of(&backlog.members()[..plan.commands], touches)
+                    let branches = backlog.branches(plan.commands, flight.lane());
+                    Wiring::of(&backlog.members()[..plan.commands], branches)
                 });
                 let wiring = wiring.flatten();
                 let job = build_chain(backlog, plan.commands, wiring.as_ref(), flight);
@@ -138,8 +142,12 @@ impl Batcher {
                 Underway::Calls(CallBatch::start(backlog, plan.commands, None, flight)?, plan)
             }
             Route::Capture(sequence) => {
-                let graphs = Some(self.captured_graphs(sequence, flight));
-                Underway::Calls(CallBatch::start(backlog, plan.commands, graphs, flight)?, plan)
+                let graphs = self.captured_graphs(sequence, flight);
+                if graphs.reuse(backlog, plan.commands, flight) {
+                    return Ok(self.reused(plan, backlog, flight));
+                }
+                let batch = CallBatch::start(backlog, plan.commands, Some(graphs), flight)?;
+                Underway::Calls(batch, plan)
             }
         });
         Ok(Sent::Pending(Outcome::Advanced))
@@ -213,7 +221,7 @@ impl Batcher {
             has_dense_fences: has_dense_fences && failure.is_none(),
             may_grow,
             may_capture: lane.may_capture(),
-            touches: &|commands| touches(backlog, commands, flight),
+            branches: &|commands| backlog.branches(commands, lane),
         };
         plan::plan(&queue, &self.rhythm, &self.shapes)
     }
@@ -244,7 +252,7 @@ impl Batcher {
             return Ok(self.alone(Plan::alone(None), backlog, flight));
         };
         let nodes: SmallVec<[Launch<'_>; LONGEST]> = backlog.chain(plan.commands, wiring).collect();
-        let load = backlog.members()[..plan.commands].iter().map(|member| member.weight).sum();
+        let load = backlog.load(plan.commands);
         let sent = chain
             .rewrite(&nodes)
             .and_then(|()| flight.enqueue(load, |stream| chain.launch(stream)));
@@ -276,13 +284,26 @@ impl Batcher {
         graphs
     }
 
-    fn calls_ran(&mut self, ran: Ran, plan: Plan, backlog: &Backlog, flight: &Flight) -> Sent {
-        let counters = &flight.lane().server.counters;
+    fn note_capture(&mut self, plan: &Plan, has_fitted: bool) {
         if let Route::Capture(sequence) = plan.route
             && let Some(index) = self.shapes.find(sequence)
         {
-            self.shapes.note_capture(index, ran.has_fitted);
+            self.shapes.note_capture(index, has_fitted);
         }
+    }
+
+    /// A graph that held the batch's calls has been launched.
+    fn reused(&mut self, plan: Plan, backlog: &mut Backlog, flight: &mut Flight) -> Sent {
+        self.note_capture(&plan, true);
+        backlog.take_output(plan.commands).into_iter().for_each(|output| output.hand_to(flight));
+        let calls = backlog.commands.range(..plan.commands).filter_map(Command::call_key).count();
+        flight.lane().server.counters.reused_calls.fetch_add(calls as u64, Relaxed);
+        self.batch(plan, backlog, flight)
+    }
+
+    fn calls_ran(&mut self, ran: Ran, plan: Plan, backlog: &Backlog, flight: &Flight) -> Sent {
+        let counters = &flight.lane().server.counters;
+        self.note_capture(&plan, ran.has_fitted);
         if ran.was_captured {
             self.batch(plan, backlog, flight);
         } else {
@@ -340,10 +361,6 @@ impl Batcher {
         self.shapes.pause();
         Ok(())
     }
-}
-
-fn touches(backlog: &Backlog, commands: usize, flight: &Flight) -> Option<Vec<plan::Touch>> {
-    flight.lane().reorders().then(|| backlog.touches(commands))
 }
 
 /// Has a helper build a chain for the first few commands.

@@ -1,29 +1,20 @@
 //! A batch that holds native calls. The call thread gets all of it at once.
 //!
-//! Nothing tells what a closure will queue, so the batch is captured anew every time. That costs far
-//! less than running it, as long as a graph from an earlier time can be updated to match.
+//! Unless the calls have keys, nothing tells what a closure will queue, so the batch is captured anew
+//! every time. That costs less than running it, as long as an earlier graph can be updated to match.
 
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::backlog::Backlog;
+use super::captured::{CapturedGraph, CapturedGraphs, Contents, Held};
 use super::job::Job;
 use super::library::{Call, Library};
 use crate::backend::OwnedLaunch;
-use crate::driver::NativeGraph;
 use crate::server::commands::download::Output;
 use crate::server::commands::{Op, Outcome};
 use crate::server::flight::Flight;
 use crate::server::plan::Form;
-use crate::util::sync::lock;
 use crate::{Error, Result};
-
-/// A library picks its kernels by size, so one sequence of commands may need several graphs.
-const MOST_GRAPHS: usize = 8;
-
-/// The graphs of one sequence of commands, with the one used last at the end.
-#[derive(Clone, Default)]
-pub(crate) struct CapturedGraphs(Arc<Mutex<Vec<NativeGraph>>>);
 
 enum Item {
     Launch(OwnedLaunch),
@@ -37,6 +28,15 @@ impl Item {
             Self::Launch(launch) => library.stream.launch(launch.borrow()),
             Self::Call(call) => library.call(call, None).map(drop),
             Self::Nothing => Ok(()),
+        }
+    }
+
+    /// Gives nothing for a call with no key.
+    fn held(&self) -> Option<Held> {
+        match self {
+            Self::Launch(launch) => Some(Held::Launch(launch.borrow().into())),
+            Self::Call(call) => call.key.clone().map(Held::Call),
+            Self::Nothing => Some(Held::Nothing),
         }
     }
 }
@@ -53,7 +53,7 @@ pub(super) struct Ran {
     /// Why a capture came to nothing.
     pub(super) refusal: Option<Error>,
     /// Earlier launches of these may be in flight.
-    unused: Vec<NativeGraph>,
+    unused: Vec<CapturedGraph>,
 }
 
 pub(super) struct CallBatch {
@@ -80,6 +80,9 @@ impl CallBatch {
             work.take_call(&command.operands).map_or(Item::Nothing, Item::Call)
         };
         let items: Vec<_> = (0..commands).map(item).collect();
+        if items.iter().any(|item| matches!(item, Item::Call(Call { key: None, .. }))) {
+            flight.lane().calls.expect_more();
+        }
         flight.before_work();
         let job = Job::on_stream(flight, move |library| Ok(run(items, graphs, library)))?;
         Ok(Self { since: Instant::now(), job, commands, output: backlog.take_output(commands) })
@@ -120,7 +123,7 @@ impl CallBatch {
 
 fn run(items: Vec<Item>, graphs: Option<CapturedGraphs>, library: &mut Library<'_>) -> Ran {
     let mut ran = Ran { commands: items.len(), ..Ran::default() };
-    match graphs.map(|graphs| capture(&items, &mut lock(&graphs.0), library, &mut ran)) {
+    match graphs.map(|graphs| capture(&items, &graphs, library, &mut ran)) {
         Some(Ok(())) => ran.was_captured = true,
         refusal => ran.refusal = refusal.and_then(Result::err),
     }
@@ -139,29 +142,14 @@ fn run(items: Vec<Item>, graphs: Option<CapturedGraphs>, library: &mut Library<'
 
 fn capture(
     items: &[Item],
-    graphs: &mut Vec<NativeGraph>,
+    graphs: &CapturedGraphs,
     library: &mut Library<'_>,
     ran: &mut Ran,
 ) -> Result<()> {
     let capture =
         library.capture(|library| items.iter().try_for_each(|item| item.queue(library)))?;
-    let mut fitting = None;
-    for index in (0..graphs.len()).rev() {
-        match graphs[index].update_from(&capture) {
-            Ok(false) => continue,
-            Ok(true) => fitting = Some(graphs.remove(index)),
-            Err(_) => ran.unused.push(graphs.remove(index)),
-        }
-        break;
-    }
-    let has_fitted = fitting.is_some();
-    let mut graph = fitting.map_or_else(|| NativeGraph::instantiate(&capture), Ok)?;
-    if let Err(error) = graph.launch(library.stream) {
-        ran.unused.push(graph);
-        return Err(error);
-    }
-    ran.has_fitted = has_fitted;
-    graphs.push(graph);
-    ran.unused.extend(graphs.drain(..graphs.len().saturating_sub(MOST_GRAPHS)));
+    let held: Option<Vec<_>> = items.iter().map(Item::held).collect();
+    let contents = held.and_then(|held| Contents::of(&capture, held));
+    ran.has_fitted = graphs.launch(capture, contents, library.stream, &mut ran.unused)?;
     Ok(())
 }

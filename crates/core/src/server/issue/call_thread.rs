@@ -30,6 +30,8 @@ pub(crate) struct CallThread {
     states: Mutex<States>,
     /// A hint that the stream has made native calls.
     is_used: std::sync::atomic::AtomicBool,
+    /// A hint that some had no key, so that each round of its work will need the thread.
+    is_regular: std::sync::atomic::AtomicBool,
 }
 
 /// The thread leaves only under this lock, and only if there is no work. So none is left behind.
@@ -53,13 +55,22 @@ impl CallThread {
 
     /// Wakes the thread ahead of work that is expected.
     pub(super) fn rouse(lane: &Arc<Lane>) {
-        if lane.calls.is_used() {
+        if lane.calls.is_regular() {
             Self::summon(lane, None);
         }
     }
 
     pub(crate) fn is_used(&self) -> bool {
         self.is_used.load(Relaxed)
+    }
+
+    /// The stream has a call with no key.
+    pub(crate) fn expect_more(&self) {
+        self.is_regular.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_regular(&self) -> bool {
+        self.is_regular.load(Relaxed)
     }
 
     fn summon(lane: &Arc<Lane>, work: Option<Work>) {

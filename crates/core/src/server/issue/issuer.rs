@@ -183,7 +183,7 @@ impl Issuer {
 
     /// Whether the call thread is probably waiting for its next batch.
     fn is_between_jobs(&self) -> bool {
-        self.lane.calls.is_used() && self.has_backlog() && !self.flight.has_job()
+        self.lane.calls.is_regular() && self.has_backlog() && !self.flight.has_job()
     }
 
     fn after_issue(&mut self) -> Result<()> {

@@ -1,7 +1,8 @@
 //! What one stream has learnt of its kernels, which spares it the server's lock for each launch.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::backend::{Launch, RawKernel};
 use crate::server::Server;
@@ -12,7 +13,7 @@ const HOT: u32 = 256;
 
 /// A handle may name another kernel once its module has gone, so a sweep clears this.
 #[derive(Default)]
-pub(super) struct KnownKernels(HashMap<RawKernel, (Arc<KernelRecord>, u32)>);
+pub(super) struct KnownKernels(FxHashMap<RawKernel, (Arc<KernelRecord>, u32)>);
 
 impl KnownKernels {
     pub(super) fn has_variables(&mut self, server: &Server, kernel: RawKernel) -> bool {

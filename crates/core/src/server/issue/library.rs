@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::call_key::CallKey;
 use crate::backend::{DevicePtr, RawStream, StreamHandle};
 use crate::driver::{Capture, NativeStream};
 use crate::server::Lane;
@@ -82,6 +83,7 @@ impl fmt::Debug for NativeCall<'_> {
 pub(crate) struct Call {
     pub(crate) closure: Arc<Closure>,
     pub(crate) buffers: SmallVec<[DevicePtr; 8]>,
+    pub(crate) key: Option<Arc<CallKey>>,
 }
 
 impl Call {

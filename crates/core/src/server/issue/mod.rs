@@ -3,7 +3,9 @@
 mod backlog;
 mod batcher;
 mod call_batch;
+mod call_key;
 mod call_thread;
+mod captured;
 mod errands;
 mod failure;
 mod fenced;
@@ -19,6 +21,7 @@ mod waiter;
 mod warmth;
 mod workers;
 
+pub(crate) use call_key::CallKey;
 pub(super) use call_thread::CallThread;
 pub(super) use errands::Errands;
 pub(super) use issuer::Issuer;

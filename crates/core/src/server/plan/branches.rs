@@ -11,7 +11,7 @@ const BRANCHES: usize = 4;
 const EVERYTHING: Range<u64> = 0..u64::MAX;
 
 /// Bytes that a node declares. They are known by address, since a dropped buffer's go to the next.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Touch {
     pub(crate) node: usize,
     pub(crate) bytes: Range<u64>,

@@ -8,7 +8,7 @@
 //! | has come before | a chain of its own, whose nodes keep their kernels |
 //! | has come before, and can overlap or branch | the same, with that [`Wiring`] |
 //! | is new | general chains, whose lengths are powers of two |
-//! | has a native call, and has come before | one captured graph |
+//! | has a native call, and has come before | one captured graph, which is kept if the calls have keys |
 //! | has a native call, and is new | single commands, from the thread that makes the calls |
 //! | is short, or the stream has not yet earned a chain | single commands |
 //!
@@ -17,6 +17,7 @@
 //! [`Rhythm`] sees to. [`Shapes`] remembers the runs, and decides when one has paid for a graph.
 
 mod branches;
+mod known_branches;
 mod pace;
 mod period;
 mod rhythm;
@@ -25,7 +26,8 @@ mod shapes;
 mod tests;
 mod wiring;
 
-pub(crate) use branches::{MOST_NODES, Touch, branches, indices};
+pub(crate) use branches::{MOST_NODES, Nodes, Touch, branches, indices};
+pub(super) use known_branches::KnownBranches;
 pub(super) use pace::{Company, Pace, Rivals};
 pub(super) use rhythm::Rhythm;
 pub(super) use shapes::{Purpose, Sequence, Shapes};
@@ -80,8 +82,8 @@ pub(super) struct Queue<'a> {
     /// Whether the submitter is still at work, and the device has enough to do meanwhile.
     pub(super) may_grow: bool,
     pub(super) may_capture: bool,
-    /// Gives what the nodes of so many commands declare, if the stream reorders.
-    pub(super) touches: &'a dyn Fn(usize) -> Option<Vec<Touch>>,
+    /// Gives the [`branches`] of so many commands, if the stream reorders.
+    pub(super) branches: &'a dyn Fn(usize) -> Option<Vec<Nodes>>,
 }
 
 /// How some commands at the front of the queue go out.
@@ -157,7 +159,7 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
     let row = shapes.find(sequence);
     if may_repeat
         && earns
-        && let Some(wiring) = Wiring::of(members, (queue.touches)(len))
+        && let Some(wiring) = Wiring::of(members, (queue.branches)(len))
     {
         let wired = sequence.with(&wiring);
         let plan = |route, earns| Some(Plan { run: Some(wired), ..whole(route, earns) });

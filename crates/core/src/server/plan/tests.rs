@@ -21,8 +21,8 @@ fn step(product: Form) -> Vec<Member> {
 }
 
 fn queue(members: &[Member]) -> Queue<'_> {
-    let (stop, touches) = (None, &|_| None);
-    Queue { members, stop, has_dense_fences: false, may_grow: false, may_capture: true, touches }
+    let (stop, branches) = (None, &|_| None);
+    Queue { members, stop, has_dense_fences: false, may_grow: false, may_capture: true, branches }
 }
 
 /// Carries plans out as the batcher does. A chain stands for the forms that it was built with.
@@ -42,7 +42,7 @@ impl Stream {
         let launches: Vec<_> = sent.iter().copied().filter(|m| m.form != Form::Empty).collect();
         match plan.route {
             Route::Build(purpose, sequence) => {
-                let wiring = Wiring::of(sent, (queue.touches)(plan.commands));
+                let wiring = Wiring::of(sent, (queue.branches)(plan.commands));
                 let wiring = wiring.filter(|_| purpose == Purpose::Wired);
                 self.shapes.add_wired(purpose, sequence, wiring, launches);
                 self.builds += 1;
@@ -352,9 +352,9 @@ fn the_graphs_that_went_unused_longest_make_way() {
 /// Sends one burst, in which each node writes the buffer of that number. Gives its chain's wiring.
 fn wiring_of_burst(stream: &mut Stream, members: &[Member], buffers: &[u64]) -> Option<Wiring> {
     let touch = |(node, &at)| Touch { node, bytes: at..at + 1, writes: true };
-    let touches = &|len| Some(buffers[..len].iter().enumerate().map(touch).collect());
+    let branches = &|len| branches(len, buffers[..len].iter().enumerate().map(touch).collect());
     stream.rhythm.restart(true);
-    let first = stream.send(&Queue { touches, ..queue(members) });
+    let first = stream.send(&Queue { branches, ..queue(members) });
     let wiring = match first.route {
         Route::Chain(..) => stream.shapes.wired(stream.shapes.len() - 1).1.cloned(),
         _ => None,
@@ -433,6 +433,6 @@ fn in_branches_a_node_overlaps_with_those_that_it_has_an_edge_to() {
     [0, 1, 2, 4, 7, 8].into_iter().for_each(|node| members[node].can_overlap = true);
     let touch =
         |node: usize| Touch { node, bytes: node as u64 % 4..node as u64 % 4 + 1, writes: true };
-    let wiring = Wiring::of(&members, Some((0..12).map(touch).collect())).unwrap();
+    let wiring = Wiring::of(&members, branches(12, (0..12).map(touch).collect())).unwrap();
     assert_eq!(Vec::from_iter(indices(wiring.overlapping)), [0, 4, 8]);
 }

@@ -1,6 +1,6 @@
 //! How a chain's nodes are joined, where that is not a plain row.
 
-use super::branches::{self, Nodes, Touch};
+use super::branches::{self, Nodes};
 use super::{Form, Member};
 
 /// A chain's edges cannot be rewritten. So it holds only runs that have the very same wiring.
@@ -13,13 +13,11 @@ pub(crate) struct Wiring {
 }
 
 impl Wiring {
-    /// There are `touches` if the stream reorders. Gives nothing for a plain row.
-    pub(crate) fn of(members: &[Member], touches: Option<Vec<Touch>>) -> Option<Self> {
-        let nodes = members.iter().filter(|member| member.form != Form::Empty);
-        let (count, able) = nodes.fold((0, 0), |(count, able), member| {
-            (count + 1, able | Nodes::from(member.can_overlap) << count)
-        });
-        let branches = touches.and_then(|touches| branches::branches(count, touches));
+    /// Gives nothing for a plain row.
+    pub(crate) fn of(members: &[Member], branches: Option<Vec<Nodes>>) -> Option<Self> {
+        let nodes = members.iter().filter(|member| member.form != Form::Empty).enumerate();
+        let able =
+            nodes.fold(0, |able, (node, member)| able | Nodes::from(member.can_overlap) << node);
         let overlapping = match &branches {
             None => able & (able << 1 | able >> 1),
             Some(after) => (branches::indices(able).map(|node| (node, after[node] & able)))
