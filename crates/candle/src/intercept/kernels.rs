@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -99,21 +100,23 @@ impl Known {
             }
             let kernel = self.modules[&module].kernel(CStr::from_ptr(name).to_str().ok()?).ok()?;
             let is_same = kernel.handle().ok()?.0 == handle as u64;
-            Some(Function { kernel, sizes: parameter_sizes(handle).filter(|_| is_same)? })
+            let sizes = parameters(handle).filter(|_| is_same)?.iter().map(Range::len).collect();
+            Some(Function { kernel, sizes })
         }
     }
 }
 
-unsafe fn parameter_sizes(function: Handle) -> Option<Vec<usize>> {
-    let mut sizes = Vec::new();
+/// Where each of a kernel's parameters lies among its arguments' bytes.
+pub(super) unsafe fn parameters(function: Handle) -> Option<Vec<Range<usize>>> {
+    let mut places = Vec::new();
     loop {
         let (mut offset, mut size) = (0usize, 0usize);
         // SAFETY: the caller's kernel is live, and the driver writes two integers.
         match unsafe {
-            real!(cuFuncGetParamInfo(function, sizes.len(), &raw mut offset, &raw mut size))
+            real!(cuFuncGetParamInfo(function, places.len(), &raw mut offset, &raw mut size))
         } {
-            SUCCESS => sizes.push(size),
-            INVALID_VALUE => return Some(sizes),
+            SUCCESS => places.push(offset..offset + size),
+            INVALID_VALUE => return Some(places),
             _ => return None,
         }
     }

@@ -11,6 +11,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
 use std::hash::Hash;
+use std::ops::Range;
 use std::sync::Arc;
 use std::{mem, slice};
 
@@ -18,6 +19,7 @@ use rustc_hash::FxHashMap;
 use streamfence_core::LaunchConfig;
 
 use super::Session;
+use super::kernels::parameters;
 use super::real::real;
 use crate::translate::{Handle, Launch, SUCCESS, Status};
 
@@ -96,7 +98,7 @@ struct KernelNode {
     block: [c_uint; 3],
     shared: c_uint,
     arguments: *const *const u8,
-    extra: Handle,
+    extra: *const *const u8,
     kernel: Handle,
     context: Handle,
 }
@@ -147,15 +149,44 @@ impl Session {
 
         let function = self.kernels.function(&self.translator.device, launch.function);
         let function = function.ok_or("an unknown kernel")?;
-        if launch.arguments.is_null() {
-            return Err("packed arguments");
-        }
-        let value = |(index, size): (usize, &usize)| {
-            slice::from_raw_parts(*launch.arguments.add(index), *size).to_vec()
+        let values = if launch.arguments.is_null() {
+            let packed = packed_arguments(launch.extra).ok_or("unknown arguments")?;
+            unpack(packed, &parameters(launch.function).ok_or("unknown arguments")?)?
+        } else {
+            let value = |(index, size): (usize, &usize)| {
+                slice::from_raw_parts(*launch.arguments.add(index), *size).to_vec()
+            };
+            function.sizes.iter().enumerate().map(value).collect()
         };
-        let values = function.sizes.iter().enumerate().map(value).collect();
         Ok(Launch { kernel: function.kernel.clone(), config, values })
     }
+}
+
+/// The one buffer of arguments that a launch's `extra` list names, if that is all it names.
+unsafe fn packed_arguments<'a>(mut extra: *const *const u8) -> Option<&'a [u8]> {
+    const END: usize = 0;
+    const BUFFER: usize = 1;
+    const SIZE: usize = 2;
+    let (mut buffer, mut size) = (None, None);
+    loop {
+        match extra.as_ref()?.addr() {
+            END => return Some(slice::from_raw_parts(buffer?, size?)),
+            BUFFER => buffer = Some(*extra.add(1)).filter(|buffer| !buffer.is_null()),
+            SIZE => size = (*extra.add(1)).cast::<usize>().as_ref().copied(),
+            _ => return None,
+        }
+        extra = extra.add(2);
+    }
+}
+
+/// Each parameter's value. The buffer must end with the last one, or the kernel may read more than
+/// a launch of these would pass.
+fn unpack(packed: &[u8], parameters: &[Range<usize>]) -> Result<Vec<Vec<u8>>, Refusal> {
+    if parameters.last().map(|last| last.end) != Some(packed.len()) {
+        return Err("arguments of another size");
+    }
+    let value = |place: &Range<usize>| Some(packed.get(place.clone())?.to_vec());
+    parameters.iter().map(value).collect::<Option<_>>().ok_or("arguments of another size")
 }
 
 /// The graph's nodes, if each of them follows the one before.
@@ -204,6 +235,21 @@ mod tests {
         (0..20_000).for_each(|index| _ = find(&mut replays, (1, index)));
         assert!(replays.captured == MOST_CREDIT / PRICE && replays.known.len() <= MOST_KNOWN);
         assert_eq!((0..1000).position(|_| find(&mut replays, (0, 0))), Some(AGE as usize));
+    }
+
+    #[test]
+    fn packed_arguments_are_split_only_if_they_are_exactly_the_parameters() {
+        let (bytes, size, key) = ([1u8, 0, 2, 3], 4usize, std::ptr::without_provenance);
+        let extra = [key(2), (&raw const size).cast(), key(1), bytes.as_ptr(), key(0)];
+        // SAFETY: each list is null, or is a launch's `extra` as far as it is read.
+        unsafe {
+            assert_eq!(packed_arguments(extra.as_ptr()), Some(&bytes[..]));
+            for odd in [extra[2..].as_ptr(), [key(3)].as_ptr(), std::ptr::null()] {
+                assert_eq!(packed_arguments(odd), None);
+            }
+        }
+        assert_eq!(unpack(&bytes, &[0..1, 2..4]), Ok(vec![vec![1], vec![2, 3]]));
+        assert!(unpack(&bytes, &[0..1, 2..3]).is_err() && unpack(&bytes, &[0..1, 2..5]).is_err());
     }
 
     #[test]
