@@ -1,5 +1,5 @@
 //! Calls cuBLAS in stream order: between kernels, across streams and in a graph. Then it compares
-//! `native_batched` with `native` and with direct calls. Without CUDA, the same calls run a host
+//! `native_keyed`, `native_batched`, `native` and direct calls. Without CUDA, the same calls run a host
 //! function on the CPU.
 
 mod blas;
@@ -51,6 +51,15 @@ fn multiply(stream: &Stream, a: &Matrix, b: &Matrix) -> Result<Matrix> {
     // SAFETY: the matrices have the size that the product uses, and it does what is declared. The
     // closure only queues it, and making the handle touches no matrix.
     unsafe { stream.native_batched((a, b, c.overwrite()), |call| multiply_within(call))? };
+    Ok(c)
+}
+
+/// The same, but cuBLAS is not called again for a batch that it has seen. The size is the key.
+fn multiply_with_key(stream: &Stream, a: &Matrix, b: &Matrix) -> Result<Matrix> {
+    assert_eq!([a.len(), b.len()], [N * N; 2]);
+    let c = stream.alloc(N * N)?;
+    // SAFETY: as above, and the product depends only on the size and the matrices.
+    unsafe { stream.native_keyed(N, (a, b, c.overwrite()), |call| multiply_within(call))? };
     Ok(c)
 }
 
@@ -140,6 +149,7 @@ fn main() -> Result<()> {
         ),
         ("one `native` each", each(&|| multiply_plainly(stream, &x, &w, 1))?),
         ("one `native_batched` each", each(&|| multiply(stream, &x, &w))?),
+        ("one `native_keyed` each", each(&|| multiply_with_key(stream, &x, &w))?),
     ];
     multiply_on_host(&expected.clone(), &host_w, &mut expected);
     println!("µs for each product of {N} x {N}, over {calls}:");

@@ -164,11 +164,12 @@ unsafe impl<B: ComputeBackend> Captures for Instrumented<B> {
         let (inner, first, launch) = self.enter(Call::RewriteLaunch, |ledger| {
             let (inner, first) = begin_update(ledger, graph)?;
             ledger.get(Object::Capture, first)?;
+            let launch = translate(ledger, launch)?;
+            let needs = ledger.get(Object::Graph, graph.0)?.needs.clone();
             let is_its_kernel =
-                |it: &Needs| matches!(it, Needs::Kernel(k) if *k == launch.kernel.0);
-            let needs = &ledger.get(Object::Graph, graph.0)?.needs;
-            require(needs.iter().any(is_its_kernel), "no node has that kernel")?;
-            Ok((inner, first, translate(ledger, launch)?))
+                |it| matches!(it, Needs::Kernel(id) if ledger.kernel(id) == Ok(launch.kernel.0));
+            require(needs.into_iter().any(is_its_kernel), "no node has that kernel")?;
+            Ok((inner, first, launch))
         })?;
         // SAFETY: the graph, its first capture and the kernel are live.
         unsafe { self.inner_captures()?.rewrite_launch(inner, node, launch) }?;

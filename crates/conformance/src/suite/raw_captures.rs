@@ -10,6 +10,7 @@ use crate::support::prelude::*;
 
 scenarios![
     a_capture_runs_only_as_a_graph_and_updates_spare_launches_in_flight,
+    a_captured_launch_is_rewritten_and_an_update_undoes_that,
     a_capture_is_a_node_of_a_graph_even_when_empty,
     a_copy_within_the_device_is_captured,
     a_capture_that_copies_to_or_from_the_host_is_refused,
@@ -64,6 +65,39 @@ fn a_capture_runs_only_as_a_graph_and_updates_spare_launches_in_flight(cx: &Cont
         }
         assert_stepped(&bare, &[1, 2, 3, 4, 3, 4, 3, 4, 8, 9])?;
         backend.destroy_graph(graph)?;
+    }
+    bare.finish(0)
+}
+
+fn a_captured_launch_is_rewritten_and_an_update_undoes_that(cx: &Context) -> Outcome {
+    let bare = open(cx)?;
+    let (backend, stream, kernel) = (&bare.backend, bare.stream, bare.kernel("step_a")?);
+    unsafe {
+        let first = capture(&bare, &[1, 2])?;
+        assert_eq!(backend.find_launches(first, &[kernel]), None);
+        let Some(nodes) = backend.find_launches(first, &[kernel; 2]) else {
+            backend.destroy_capture(first)?;
+            return bare.finish(0).and_then(|()| skip("the back end rewrites no captured launch"));
+        };
+        let graph = backend.instantiate(first)?;
+        for key in [3, 4] {
+            backend.launch_graph(stream, graph)?;
+            bare.with_step(key, |launch| backend.rewrite_launch(graph, nodes[1], launch))?;
+            backend.launch_graph(stream, graph)?;
+            let same = capture(&bare, &[1, 2])?;
+            assert!(backend.update_from(graph, same)?);
+            backend.destroy_capture(same)?;
+        }
+        assert_stepped(&bare, &[1, 2, 1, 3, 1, 2, 1, 4])?;
+        backend.destroy_graph(graph)?;
+        backend.destroy_capture(first)?;
+
+        backend.begin_capture(stream)?;
+        bare.step(1)?;
+        backend.fill(stream, bare.at(4), Pattern::U8(0), 4)?;
+        let with_fill = backend.end_capture(stream)?;
+        assert_eq!(backend.find_launches(with_fill, &[kernel]), None);
+        backend.destroy_capture(with_fill)?;
     }
     bare.finish(0)
 }

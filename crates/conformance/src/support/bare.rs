@@ -43,12 +43,19 @@ impl Bare {
 
     /// Launches one thread of `step_a` on the first word.
     pub(crate) fn step(&self, key: u32) -> Result<()> {
+        // SAFETY: the arguments match the kernel.
+        self.with_step(key, |launch| unsafe { self.backend.launch(self.stream, launch) })
+    }
+
+    pub(crate) fn with_step(
+        &self,
+        key: u32,
+        take: impl FnOnce(Launch<'_>) -> Result<()>,
+    ) -> Result<()> {
         let mut args = PackedArgs::new();
         args.push(&self.memory.0.to_ne_bytes());
         [1, key].iter().for_each(|word| args.push(&word.to_ne_bytes()));
-        let launch = Launch::new(self.kernel("step_a")?, LaunchConfig::new([1; 3], [1; 3]), &args);
-        // SAFETY: the arguments match the kernel.
-        unsafe { self.backend.launch(self.stream, launch) }
+        take(Launch::new(self.kernel("step_a")?, LaunchConfig::new([1; 3], [1; 3]), &args))
     }
 
     /// Replaces the start of both memories, on an empty stream.
