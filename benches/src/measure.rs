@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use streamfence::Device;
+use streamfence::{Device, ServerStats};
 
 use crate::contenders::Skip;
 use crate::contenders::settings::{GUESTS, overlaps};
@@ -83,11 +83,12 @@ impl Player {
         let settling = scenario.time_to_overlap().filter(|_| overlaps(name, &seat.info));
         let warm_up = move || {
             let (trial, server) = its_seat.watch(&*setup);
-            let overlapping = server.zip(settling);
+            let overlapping = server.clone().zip(settling);
             let mut warm = Warm::up(trial?, pace, budget.round)?;
             if let Some((server, patience)) = overlapping {
-                warm.settle(name, &server, patience)?;
+                warm.settle(&server, patience)?;
             }
+            warm.counted = server.filter(|_| crate::wants_stats()).map(|it| (it.stats(), it));
             anyhow::Ok(warm)
         };
         let spawned = thread::Builder::new().name(name.into()).spawn(move || {
@@ -103,7 +104,12 @@ impl Player {
                     Err(anyhow!("it panicked: {}", text.unwrap_or("no message")))
                 }));
             }
-            drop(warm);
+            if let Some((before, server)) = warm.and_then(|warm| warm.counted) {
+                eprintln!(
+                    "\n{name}, once warm: {before:?}\n{name}, at the end: {:?}",
+                    server.stats()
+                );
+            }
             drop(answer);
         });
         let stuck =
@@ -157,14 +163,16 @@ impl Player {
 struct Warm {
     trial: Trial,
     next: Round,
+    /// Its server and that one's counters after the warm-up, if they are to be printed.
+    counted: Option<(ServerStats, Device)>,
 }
 
 impl Warm {
     fn up(trial: Trial, pace: Pace, target: Duration) -> Result<Self> {
         let Pace::Growing(size, most) = pace else {
-            return Ok(Self { trial, next: Round { seed: 0, size: 1 } });
+            return Ok(Self { trial, next: Round { seed: 0, size: 1 }, counted: None });
         };
-        let mut warm = Self { trial, next: Round { seed: 0, size } };
+        let mut warm = Self { trial, next: Round { seed: 0, size }, counted: None };
         // The first round pays for what is done once, so its time says little.
         if warm.play()?.1 > target * 16 {
             return Ok(warm);
@@ -180,12 +188,8 @@ impl Warm {
         Ok(warm)
     }
 
-    fn settle(&mut self, name: &str, server: &Device, patience: Duration) -> Result<()> {
-        let (overlapped, launches) = settle(|| server.stats(), patience, || self.play().map(drop))?;
-        if crate::wants_stats() {
-            eprintln!("\n{name}, once warm: {overlapped} overlapped in {launches} launches");
-        }
-        Ok(())
+    fn settle(&mut self, server: &Device, patience: Duration) -> Result<()> {
+        settle(|| server.stats(), patience, || self.play().map(drop)).map(drop)
     }
 
     fn play(&mut self) -> Result<(Vec<f64>, Duration)> {

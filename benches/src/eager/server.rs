@@ -7,14 +7,11 @@ use streamfence::{
 
 use super::blas::Handle;
 use super::{Arg, Product, Program, Queue};
-use crate::contenders::UNBATCHED;
 use crate::seat::Seat;
 
 pub struct ServerQueue {
     stream: Stream,
     kernels: Vec<Kernel>,
-    /// The row and contender under whose names the server's counters are printed at the end.
-    reported: Option<String>,
     has_keys: bool,
 }
 
@@ -23,31 +20,17 @@ impl ServerQueue {
         let module = device.compile(&program.source)?;
         let kernels = program.kernels.iter().map(|name| module.kernel(name));
         let kernels = kernels.collect::<Result<_, _>>()?;
-        Ok(Self { stream: device.stream_with(options)?, kernels, reported: None, has_keys: true })
+        Ok(Self { stream: device.stream_with(options)?, kernels, has_keys: true })
     }
 
     /// On a new server with the seat's settings, so that its counters are this row's alone.
-    pub fn for_row(row: &str, seat: &Seat, program: &Program) -> Result<Self> {
-        let mut queue = Self::new(&seat.device()?, seat.settings()?.streams, program)?;
-        let name = seat.entrant.name;
-        let is_asked = crate::wants_stats() && name != UNBATCHED;
-        queue.reported = is_asked.then(|| format!("{row} ({name})"));
-        Ok(queue)
+    pub fn for_seat(seat: &Seat, program: &Program) -> Result<Self> {
+        Self::new(&seat.device()?, seat.settings()?.streams, program)
     }
 
     /// Its products go through `native_batched`.
-    pub fn without_keys(mut self) -> Self {
-        self.has_keys = false;
-        self.reported.iter_mut().for_each(|row| *row += ", with no keys");
-        self
-    }
-}
-
-impl Drop for ServerQueue {
-    fn drop(&mut self) {
-        if let Some(row) = &self.reported {
-            eprintln!("\n{row}: {:?}", self.stream.device().stats());
-        }
+    pub fn without_keys(self) -> Self {
+        Self { has_keys: false, ..self }
     }
 }
 

@@ -36,7 +36,7 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
         let program = Arc::clone(&program);
         Scenario::new(name, Unit::PerSecond, move |seat| match seat.entrant.name {
             DRIVER => trial(arrays, DriverQueue::new(&seat.info, &program)?),
-            _ => trial(arrays, ServerQueue::for_row(name, seat, &program)?),
+            _ => trial(arrays, ServerQueue::for_seat(seat, &program)?),
         })
     };
     // The CPU runs a stream's launches one at a time.

@@ -52,7 +52,7 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
             if work == Work::Product {
                 require_cublas(&info)?;
             }
-            let server = || ServerQueue::for_row(name, seat, &program);
+            let server = || ServerQueue::for_seat(seat, &program);
             match seat.entrant.name {
                 DRIVER => trial(work, DriverQueue::new(&info, &program)?),
                 _ if has_keys => trial(work, server()?),

@@ -191,6 +191,7 @@ entry_points! {
         fn cuGraphNodeGetType(node: CUgraphNode, kind: *mut CUgraphNodeType);
         fn cuGraphKernelNodeGetParams_v2(node: CUgraphNode, launch: *mut CUDA_KERNEL_NODE_PARAMS);
         fn cuGraphMemcpyNodeGetParams(node: CUgraphNode, copy: *mut CUDA_MEMCPY3D);
+        fn cuGraphMemsetNodeGetParams(node: CUgraphNode, fill: *mut CUDA_MEMSET_NODE_PARAMS);
         fn cuGraphKernelNodeGetAttribute(
             node: CUgraphNode, which: CUkernelNodeAttrID, value: *mut CUkernelNodeAttrValue,
         );

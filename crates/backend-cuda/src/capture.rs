@@ -12,8 +12,10 @@ use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphExecUpdateResultInfo, CUgraphNode,
 };
 use streamfence_core::Result;
-use streamfence_core::backend::support::{launches_in_line, written};
-use streamfence_core::backend::{Captures, Launch, RawCapture, RawGraph, RawKernel, RawStream};
+use streamfence_core::backend::support::written;
+use streamfence_core::backend::{
+    Captures, DevicePtr, Launch, RawCapture, RawGraph, RawKernel, RawStream, Rewritable,
+};
 
 use crate::api::Api;
 use crate::device::Context;
@@ -113,11 +115,10 @@ impl Shape {
         }
     }
 
-    /// The nodes' kernels, if they are all kernels and each follows the one before.
-    fn line(&self) -> Option<Vec<RawKernel>> {
-        let follows = |node| self.edges.iter().any(|&(from, to, _)| (from + 1, to) == (node, node));
-        (1..self.nodes.len()).all(follows).then_some(())?;
-        (0..self.nodes.len()).map(|node| self.kernel(node)).collect()
+    /// Whether each node comes after those that it follows. An old driver does not give the edges.
+    fn is_in_order(&self) -> bool {
+        (self.nodes.len() < 2 || !self.edges.is_empty())
+            && self.edges.iter().all(|(from, to, _)| from < to)
     }
 }
 
@@ -184,9 +185,20 @@ unsafe impl Captures for Context {
         })
     }
 
-    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+    unsafe fn rewritable(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Rewritable> {
         // SAFETY: the capture is live.
-        launches_in_line(&unsafe { &*capture.as_ptr::<Capture>() }.shape.line()?, own)
+        let Capture { nodes, shape, .. } = unsafe { &*capture.as_ptr() };
+        if !shape.is_in_order() || shape.nodes.contains(&Node::Other(COPY)) {
+            return None;
+        }
+        let fills = nodes.iter().zip(&shape.nodes).filter(|(_, it)| **it == Node::Other(FILL));
+        // SAFETY: each is a fill's node, and the driver writes its parameters.
+        let fills = self.with(|api| unsafe {
+            let fill = |node| written(|fill| api.cuGraphMemsetNodeGetParams(node, fill));
+            fills.map(|(&node, _)| Ok(DevicePtr(fill(node)?.dst))).collect()
+        });
+        let kernels: Vec<_> = (0..nodes.len()).map(|node| shape.kernel(node)).collect();
+        Rewritable::find(&kernels, own, fills.ok()?)
     }
 
     unsafe fn rewrite_launch(

@@ -16,9 +16,9 @@ use cubecl_hip_sys::{
     hipStreamCaptureStatus_hipStreamCaptureStatusNone as NOT_CAPTURING,
     hipStreamUpdateCaptureDependenciesFlags_hipStreamAddCaptureDependencies as ADD,
 };
-use streamfence_core::backend::support::{launches_in_line, written};
+use streamfence_core::backend::support::written;
 use streamfence_core::backend::{
-    Captures, Graphs, Launch, RawCapture, RawGraph, RawKernel, RawStream, Work,
+    Captures, Graphs, Launch, RawCapture, RawGraph, RawKernel, RawStream, Rewritable, Work,
 };
 use streamfence_core::{Error, ErrorKind, Result};
 
@@ -170,10 +170,11 @@ unsafe impl Captures for Context {
         self.with(|api| unsafe { (*graph.as_ptr::<Graph>()).update_from(api, &*capture.as_ptr()) })
     }
 
-    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+    unsafe fn rewritable(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Rewritable> {
         // SAFETY: the capture is live.
-        let capture: &Capture = unsafe { &*capture.as_ptr() };
-        launches_in_line(&capture.kernels.iter().copied().collect::<Option<Vec<_>>>()?, own)
+        let Capture { kernels, .. } = unsafe { &*capture.as_ptr() };
+        // Nothing has shown that a graph with a fill can be changed in flight.
+        Rewritable::find(kernels, own, Vec::new()).filter(|_| !kernels.contains(&None))
     }
 
     unsafe fn rewrite_launch(

@@ -30,7 +30,7 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
         // A server builds its graphs over a few dozen steps. On the CPU those take too long.
         _ => {
             let warm_steps = if seat.info.backend == "cpu" { 0 } else { 48 };
-            eager(ServerQueue::for_row(NAME, seat, &program)?, warm_steps)
+            eager(ServerQueue::for_seat(seat, &program)?, warm_steps)
         }
     });
     let faster = Goal::speed(2.0, CAPTURED).of(Roles::on(info).reordered);

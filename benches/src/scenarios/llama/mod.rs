@@ -108,7 +108,7 @@ impl Row {
     }
 
     fn server(&self, seat: &Seat) -> Result<ServerQueue> {
-        ServerQueue::for_row(&self.name(), seat, &self.program)
+        ServerQueue::for_seat(seat, &self.program)
     }
 
     fn trial(&self, reference: Arc<Reference>, mut queue: impl Queue + 'static) -> Result<Trial> {

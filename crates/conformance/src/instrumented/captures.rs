@@ -4,7 +4,7 @@ use std::thread::{self, ThreadId};
 
 use streamfence_core::backend::{
     Captures, ComputeBackend, EventKind, Launch, RawCapture, RawEvent, RawGraph, RawKernel,
-    RawStream,
+    RawStream, Rewritable,
 };
 use streamfence_core::{Error, ErrorKind, Result};
 
@@ -145,14 +145,14 @@ unsafe impl<B: ComputeBackend> Captures for Instrumented<B> {
         Ok(updated)
     }
 
-    unsafe fn find_launches(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Vec<usize>> {
+    unsafe fn rewritable(&self, capture: RawCapture, own: &[RawKernel]) -> Option<Rewritable> {
         let (inner, own) = self.ledger(|ledger| {
             let own = own.iter().map(|kernel| ledger.kernel(kernel.0).map(RawKernel).ok());
             let own: Vec<_> = own.collect::<Option<_>>()?;
             Some((whole(ledger, capture).ok()?.0, own))
         })?;
         // SAFETY: the capture is live.
-        unsafe { self.inner.captures()?.find_launches(inner, &own) }
+        unsafe { self.inner.captures()?.rewritable(inner, &own) }
     }
 
     unsafe fn rewrite_launch(

@@ -2,7 +2,7 @@
 #![expect(clippy::undocumented_unsafe_blocks, reason = "each uses only handles that it made")]
 
 use streamfence_core::backend::{
-    Captures, ComputeBackend, EventKind, GraphNode, Graphs, Pattern, RawCapture, Work,
+    Captures, ComputeBackend, EventKind, GraphNode, Graphs, Pattern, RawCapture, Rewritable, Work,
 };
 
 use crate::support::bare::Bare;
@@ -74,8 +74,8 @@ fn a_captured_launch_is_rewritten_and_an_update_undoes_that(cx: &Context) -> Out
     let (backend, stream, kernel) = (&bare.backend, bare.stream, bare.kernel("step_a")?);
     unsafe {
         let first = capture(&bare, &[1, 2])?;
-        assert_eq!(backend.find_launches(first, &[kernel]), None);
-        let Some(nodes) = backend.find_launches(first, &[kernel; 2]) else {
+        assert_eq!(backend.rewritable(first, &[kernel]), None);
+        let Some(Rewritable { nodes, .. }) = backend.rewritable(first, &[kernel; 2]) else {
             backend.destroy_capture(first)?;
             return bare.finish(0).and_then(|()| skip("the back end rewrites no captured launch"));
         };
@@ -96,7 +96,8 @@ fn a_captured_launch_is_rewritten_and_an_update_undoes_that(cx: &Context) -> Out
         bare.step(1)?;
         backend.fill(stream, bare.at(4), Pattern::U8(0), 4)?;
         let with_fill = backend.end_capture(stream)?;
-        assert_eq!(backend.find_launches(with_fill, &[kernel]), None);
+        let fills = backend.rewritable(with_fill, &[kernel]).map(|it| it.fills);
+        assert!(fills.is_none_or(|fills| fills == [bare.at(4)]));
         backend.destroy_capture(with_fill)?;
     }
     bare.finish(0)

@@ -1,7 +1,33 @@
 //! The capability behind batched native calls.
 
-use super::{Launch, RawCapture, RawGraph, RawKernel, RawStream};
+use super::{DevicePtr, Launch, RawCapture, RawGraph, RawKernel, RawStream};
 use crate::Result;
+
+/// What the server must know of a capture, to launch its graph again without capturing anew.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rewritable {
+    /// The node of each of the server's launches.
+    pub nodes: Vec<usize>,
+    /// Where each fill begins.
+    pub fills: Vec<DevicePtr>,
+}
+
+impl Rewritable {
+    /// Finds our `own` launches among the `kernels` of all nodes, which come after those that they
+    /// follow. There is no telling if a library has launched one of the same kernels.
+    pub fn find(
+        kernels: &[Option<RawKernel>],
+        own: &[RawKernel],
+        fills: Vec<DevicePtr>,
+    ) -> Option<Self> {
+        let ours = |(node, kernel): (usize, &Option<_>)| {
+            Some((node, kernel.filter(|it| own.contains(it))?))
+        };
+        let (nodes, found): (_, Vec<_>) = kernels.iter().enumerate().filter_map(ours).unzip();
+        (found == own).then_some(Self { nodes, fills })
+    }
+}
 
 /// Capturing what is queued on a stream, by us or by other libraries, in place of running it.
 ///
@@ -36,17 +62,11 @@ pub unsafe trait Captures: Send + Sync {
     /// keep anything of its earlier work. After an error the graph is only fit to be destroyed.
     unsafe fn update_from(&self, graph: RawGraph, capture: RawCapture) -> Result<bool>;
 
-    /// The nodes that the server's own launches have made, given their kernels in order.
-    ///
-    /// It gives nothing if it cannot tell, or if the capture holds anything but kernels. Otherwise a
-    /// graph of the capture may be launched again after its memory has been freed and allocated anew.
-    unsafe fn find_launches(
-        &self,
-        capture: RawCapture,
-        kernels: &[RawKernel],
-    ) -> Option<Vec<usize>>;
+    /// Describes a capture whose graph can be launched again with other arguments, given the kernels
+    /// of the server's own launches in order. It must hold only kernels and fills.
+    unsafe fn rewritable(&self, capture: RawCapture, kernels: &[RawKernel]) -> Option<Rewritable>;
 
-    /// Gives a node from [`find_launches`](Self::find_launches) another launch, with the same kernel
+    /// Gives a node from [`rewritable`](Self::rewritable) another launch, with the same kernel
     /// and cluster size. The capture that the graph was first built from is still live. Launches in
     /// flight and errors are as for [`update_from`](Self::update_from).
     unsafe fn rewrite_launch(&self, graph: RawGraph, node: usize, launch: Launch<'_>)
@@ -54,4 +74,22 @@ pub unsafe trait Captures: Send + Sync {
 
     /// Destroys a capture.
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()>;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_launches_are_found_only_if_nobody_else_has_their_kernels() {
+        let find = |all: [u64; 5]| {
+            let kernels = all.map(|kernel| (kernel > 0).then_some(RawKernel(kernel)));
+            Rewritable::find(&kernels, &[1, 2, 1].map(RawKernel), Vec::new()).map(|it| it.nodes)
+        };
+        assert_eq!(find([1, 0, 2, 1, 8]), Some(vec![0, 2, 3]));
+        assert_eq!(
+            [[1, 2, 2, 1, 8], [1, 9, 2, 9, 8], [2, 1, 1, 9, 9]].map(find),
+            [None, None, None]
+        );
+    }
 }

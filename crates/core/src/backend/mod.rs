@@ -27,7 +27,7 @@ mod transfers;
 use std::any::Any;
 use std::ptr::NonNull;
 
-pub use captures::Captures;
+pub use captures::{Captures, Rewritable};
 pub use chains::Chains;
 pub use collectives::{Collective, Collectives, Exchange, ID_BYTES};
 pub use fingerprint::Fingerprint;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Driver, NativeStream};
-use crate::backend::{Captures, ComputeBackend, RawCapture, RawKernel, Work};
+use crate::backend::{Captures, ComputeBackend, RawCapture, RawKernel, Rewritable, Work};
 use crate::{Error, ErrorKind, Result};
 
 /// Work that was queued on a stream and has not run.
@@ -24,10 +24,10 @@ impl Capture {
         Work::Captured(self.raw)
     }
 
-    /// The nodes of our own launches, which had these kernels, if a graph of this can be rewritten.
-    pub(crate) fn find_launches(&self, kernels: &[RawKernel]) -> Option<Vec<usize>> {
+    /// Our own launches in it had these kernels.
+    pub(crate) fn rewritable(&self, kernels: &[RawKernel]) -> Option<Rewritable> {
         // SAFETY: the owner is alive.
-        let find = |backend: &_| Ok(unsafe { captures(backend)?.find_launches(self.raw, kernels) });
+        let find = |backend: &_| Ok(unsafe { captures(backend)?.rewritable(self.raw, kernels) });
         self.driver.call(find).ok()?
     }
 }

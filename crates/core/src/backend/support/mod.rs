@@ -23,7 +23,7 @@ mod per_process;
 mod prelude;
 mod transfers;
 
-use super::{GraphNode, Launch, RawKernel, RawStream, StreamHandle, Work};
+use super::{GraphNode, Launch, RawStream, StreamHandle, Work};
 use crate::{CompileOptions, Error, Result};
 pub use chain_check::{CHAIN_TRIAL, chains_work, try_chains};
 pub use compiler::{Program, RuntimeCompiler};
@@ -75,27 +75,4 @@ pub fn with_chain_nodes<R>(
         GraphNode::new(Work::Launch(launches[index]), &indices[index.saturating_sub(1)..index])
     };
     build(&(0..launches.len()).map(node).collect::<Vec<_>>())
-}
-
-/// The places of our `own` launches in a captured `line` of kernels, each of which follows the one
-/// before. There is no telling if a library has launched one of the same kernels.
-pub fn launches_in_line(line: &[RawKernel], own: &[RawKernel]) -> Option<Vec<usize>> {
-    let places: Vec<_> = (0..line.len()).filter(|&place| own.contains(&line[place])).collect();
-    places.iter().map(|&place| &line[place]).eq(own).then_some(places)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn our_launches_are_found_only_if_nobody_else_has_their_kernels() {
-        let find =
-            |line: [u64; 5]| launches_in_line(&line.map(RawKernel), &[1, 2, 1].map(RawKernel));
-        assert_eq!(find([1, 9, 2, 1, 8]), Some(vec![0, 2, 3]));
-        assert_eq!(
-            [[1, 2, 2, 1, 8], [1, 9, 2, 9, 8], [2, 1, 1, 9, 9]].map(find),
-            [None, None, None]
-        );
-    }
 }

@@ -28,6 +28,8 @@ use crate::{Error, Result};
 const BUSY_LOAD: usize = 32;
 /// A submitter that has been silent this long has probably finished its run.
 const SILENCE: Duration = Duration::from_micros(10);
+/// Cutting a run of keyed calls short means running their closures, which is worth a longer wait.
+const SILENCE_WITH_KEYS: Duration = Duration::from_micros(40);
 /// Collecting commands takes their submitter's lock, so a growing run is left alone for this long.
 const GROWTH_INTERVAL: Duration = Duration::from_micros(2);
 
@@ -64,6 +66,8 @@ pub(super) struct Batcher {
     underway: Option<Underway>,
     /// Whether the host may be waiting for all the work so far.
     is_at_rest: bool,
+    /// Whether the stream has had a keyed call.
+    has_keys: bool,
     /// The backlog's length while it is left to grow, and when it last did.
     grown: Option<(usize, Instant)>,
 }
@@ -79,7 +83,10 @@ impl Batcher {
     pub(super) fn count(&mut self, command: &Command) {
         match command.call_key() {
             // Such a call only repeats if its buffers do too, and is then as cheap as a launch.
-            Some(key) => self.rhythm.count(key.digest, false),
+            Some(key) => {
+                self.has_keys = true;
+                self.rhythm.count(key.digest, false);
+            }
             None => self.rhythm.count(command.key(), command.is_batched_call()),
         }
     }
@@ -202,8 +209,8 @@ impl Batcher {
         let fence = backlog.fences.next(issued + LONGEST as u64);
         let fence = fence.map(|number| (number.saturating_sub(issued) as usize, BatchEnd::Fence));
         let may_grow = self.may_grow(backlog, flight);
-        // The quickest way through, for a launch that someone is about to wait for.
-        if backlog.commands.len() == 1 && !may_grow {
+        // The quickest way through, for a command that no batch can hold.
+        if backlog.commands.len() == 1 && !may_grow && !self.rhythm.expects_first_batch() {
             let is_work = backlog.commands[0].op.effect().is_work();
             let end = fence.map_or(BatchEnd::QueueEmpty, |(_, cause)| cause);
             return Some(Plan::alone(is_work.then_some(end)));
@@ -230,7 +237,10 @@ impl Batcher {
     fn may_grow(&mut self, backlog: &Backlog, flight: &Flight) -> bool {
         let (len, enough) =
             (backlog.commands.len(), if self.rhythm.repeats() { 1 } else { BUSY_LOAD });
-        let can_wait = flight.load_behind_oldest() >= enough || self.rhythm.expects_first_batch();
+        let expects_keys = self.has_keys && self.rhythm.expects_more();
+        let can_wait = flight.load_behind_oldest() >= enough
+            || self.rhythm.expects_first_batch()
+            || expects_keys;
         if !can_wait || len >= LONGEST || !backlog.fences.is_empty() {
             self.grown = None;
             return false;
@@ -238,7 +248,7 @@ impl Batcher {
         let since =
             self.grown.filter(|(known, _)| *known == len).map_or_else(Instant::now, |g| g.1);
         self.grown = Some((len, since));
-        since.elapsed() < SILENCE
+        since.elapsed() < if expects_keys { SILENCE_WITH_KEYS } else { SILENCE }
     }
 
     fn send_chain(

@@ -3,10 +3,12 @@
 use std::any::TypeId;
 use std::hash::BuildHasher;
 use std::mem::needs_drop;
+use std::ops::Range;
 
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
+use crate::backend::DevicePtr;
 use crate::memory::Region;
 
 /// All that a keyed call's work may depend on. It is compared in full, never by its digest alone.
@@ -14,22 +16,22 @@ use crate::memory::Region;
 pub(crate) struct CallKey {
     pub(crate) digest: u64,
     closure: TypeId,
-    /// The length of the caller's key, which `bytes` begins with. The buffers' places follow.
-    given: usize,
-    bytes: SmallVec<[u8; 96]>,
+    bytes: SmallVec<[u8; 32]>,
+    buffers: SmallVec<[Range<u64>; 4]>,
     /// Whether dropping the closure runs code of the caller's.
     pub(crate) has_destructor: bool,
 }
 
 impl CallKey {
     /// For a closure of type `F`.
-    pub(crate) fn new<F: 'static>(given: &[u8], buffers: impl Iterator<Item = Region>) -> Self {
-        let (closure, mut bytes) = (TypeId::of::<F>(), SmallVec::from_slice(given));
-        for buffer in buffers {
-            bytes.extend_from_slice(bytemuck::bytes_of(&[buffer.address.0, buffer.bytes as u64]));
-        }
-        let (digest, has_destructor) =
-            (FxBuildHasher.hash_one((closure, &bytes)), needs_drop::<F>());
-        Self { digest, closure, given: given.len(), bytes, has_destructor }
+    pub(crate) fn new<F: 'static>(bytes: &[u8], buffers: impl Iterator<Item = Region>) -> Self {
+        let (closure, bytes) = (TypeId::of::<F>(), SmallVec::from_slice(bytes));
+        let buffers: SmallVec<_> = buffers.map(|buffer| buffer.range()).collect();
+        let digest = FxBuildHasher.hash_one((closure, &bytes, &buffers));
+        Self { digest, closure, bytes, buffers, has_destructor: needs_drop::<F>() }
+    }
+
+    pub(super) fn declares(&self, address: DevicePtr) -> bool {
+        self.buffers.iter().any(|buffer| buffer.contains(&address.0))
     }
 }

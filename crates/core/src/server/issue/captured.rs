@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use super::backlog::Backlog;
 use super::call_key::CallKey;
 use crate::Result;
-use crate::backend::OwnedLaunch;
+use crate::backend::{OwnedLaunch, Rewritable};
 use crate::driver::{Capture, NativeGraph, NativeStream};
 use crate::server::flight::Flight;
 use crate::util::sync::lock;
@@ -59,7 +59,12 @@ impl Contents {
             Held::Launch(launch) => Some(launch.borrow().kernel),
             Held::Call(_) | Held::Nothing => None,
         });
-        Some(Self { nodes: capture.find_launches(&Vec::from_iter(kernels))?, commands })
+        let Rewritable { nodes, fills } = capture.rewritable(&Vec::from_iter(kernels))?;
+        // A buffer's memory may go back to the driver and return, and a fill's node may keep more of
+        // it than the address. Any other memory lasts as long as the stream.
+        let declares = |held: &Held, to| matches!(held, Held::Call(key) if key.declares(to));
+        let fills_buffer = fills.iter().any(|&to| commands.iter().any(|held| declares(held, to)));
+        (!fills_buffer).then_some(Self { commands, nodes })
     }
 
     fn digest(&self) -> u64 {

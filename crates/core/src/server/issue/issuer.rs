@@ -160,6 +160,8 @@ impl Issuer {
                 self.flight.keep_track()?
             }
         }
+        // Its next owner should look at the queue at once.
+        self.is_growing = false;
         Ok(())
     }
 

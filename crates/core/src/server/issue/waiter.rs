@@ -17,6 +17,7 @@ use super::call_thread::CallThread;
 use super::issuer::Issuer;
 use crate::fence::Producer;
 use crate::server::Lane;
+use crate::server::plan::BURST;
 use crate::server::queue::Seat;
 use crate::util::exit::{self, ExitGuard};
 use crate::util::forecast::Repeats;
@@ -24,8 +25,6 @@ use crate::util::spin::Spin;
 use crate::util::sync::{self, lock};
 use crate::{Fence, WaitPolicy};
 
-/// Up to this many commands are quicker to issue than a server thread is to wake.
-const SMALL_ROUND: u64 = 2;
 /// How long after a wait the next round is expected to begin.
 const NEXT_ROUND: Duration = Duration::from_micros(100);
 
@@ -75,9 +74,14 @@ impl Waiting {
         }
     }
 
-    /// Whether each command is waited for. Only then has a second thread nothing to add.
+    /// Whether each command is waited for.
     pub(super) fn is_ping_pong(&self) -> bool {
         self.last_round.load(Relaxed) <= 1
+    }
+
+    /// Whether a round is one batch at most. A second thread then has nothing to add.
+    fn has_small_rounds(&self) -> bool {
+        self.last_round.load(Relaxed) <= BURST as u64
     }
 
     /// Whether a waiter has asked for the issuer. It is offered once, so that a waiter who has lost
@@ -120,7 +124,7 @@ impl Issuer {
             // An abort resolves fences, which is left to the next thread.
             self.fatal = self.attempt(Self::issue_first).err();
         }
-        let seat = if self.lane.waiting.is_ping_pong() { Seat::Reserved } else { Seat::Ready };
+        let seat = if self.lane.waiting.has_small_rounds() { Seat::Reserved } else { Seat::Ready };
         Arc::clone(&self.lane).put_down(self, seat);
     }
 
@@ -151,7 +155,7 @@ impl Producer for Lane {
             let number = fence.place().map_or(0, |place| place.number);
             let round = number.saturating_sub(waiting.last_awaited.swap(number, Relaxed));
             waiting.last_round.store(round, Relaxed);
-            let is_small = round <= SMALL_ROUND;
+            let is_small = waiting.has_small_rounds();
             Wait { lane: &self, fence, start, is_small }.run();
             HAS_WAITED.with(|has_waited| has_waited.set(is_small));
         }
@@ -233,7 +237,7 @@ impl Wait<'_> {
                 exit_guard = ExitGuard::begin();
                 issuer = exit_guard.as_ref().and_then(|_| lane.take_issuer());
             }
-            let is_wanted = issuer.is_none() && lane.waiting.is_ping_pong();
+            let is_wanted = issuer.is_none() && self.is_small;
             if lane.waiting.is_wanted() != is_wanted {
                 lane.waiting.is_wanted.store(is_wanted, Relaxed);
             }

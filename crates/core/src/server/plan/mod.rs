@@ -29,7 +29,7 @@ mod wiring;
 pub(crate) use branches::{MOST_NODES, Nodes, Touch, branches, indices};
 pub(super) use known_branches::KnownBranches;
 pub(super) use pace::{Company, Pace, Rivals};
-pub(super) use rhythm::Rhythm;
+pub(super) use rhythm::{BURST, Rhythm};
 pub(super) use shapes::{Purpose, Sequence, Shapes};
 pub(super) use wiring::Wiring;
 
@@ -133,15 +133,15 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
     if end == BatchEnd::QueueEmpty && queue.may_grow {
         return None;
     }
-    if len <= 1 {
+    let members = &queue.members[..len];
+    let is_burst = rhythm.burst() == Some(len);
+    if len == 0 || (len == 1 && !(is_burst && members[0].form == Form::Node)) {
         return Some(Plan::alone((len == 1).then_some(end)));
     }
-    let members = &queue.members[..len];
     let sequence = Sequence::of(members, rhythm.place());
     let may_repeat = rhythm.is_aligned() && end != BatchEnd::QueueEmpty;
     let has_call = members.iter().any(|member| member.form == Form::Call);
-    let is_burst = rhythm.burst() == Some(len) && sequence.nodes > 1 && !has_call;
-    let earns = sequence.nodes >= SHORTEST || is_burst;
+    let earns = sequence.nodes >= SHORTEST || (is_burst && sequence.nodes > 0 && !has_call);
     let run = may_repeat.then_some(sequence);
     let whole = |route, earns| Plan { commands: len, route, end: Some(end), run, earns };
     let has_come_before = earns && may_repeat && shapes.has_seen(sequence);
@@ -185,7 +185,7 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
         Some((commands, route)) => {
             Plan { commands, end: Some(BatchEnd::NotRepeated), ..whole(route, earns) }
         }
-        None => Plan { run, earns, ..Plan::alone(None) },
+        None => Plan { run, earns, ..Plan::alone((len == 1).then_some(end)) },
     })
 }
 

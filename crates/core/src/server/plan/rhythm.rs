@@ -18,7 +18,7 @@ const CALL_MEMORY: usize = 1024;
 /// Work that has gone on for this long is probably no step that the host is about to wait for.
 const LONGEST_STEP: usize = 512;
 /// A round of up to this many commands gains more from one call of the driver than from an early start.
-const BURST: usize = 16;
+pub(crate) const BURST: usize = 16;
 /// A round with more periods than this is a long loop, and not a model's layers.
 const MOST_LAYERS: usize = 256;
 /// So many commands may go out one by one as they come, before there is a queue to plan with.
@@ -91,10 +91,15 @@ impl Rhythm {
         self.is_at_cut = true;
     }
 
-    /// Whether this round has just begun, and the last ones were long enough to begin with a batch.
-    /// That then reaches the device sooner than its commands would one by one.
+    /// Whether this round has just begun, and is likely to begin with a batch that has come before.
+    /// That reaches the device sooner than its commands would one by one, even if there is only one.
     pub(crate) fn expects_first_batch(&self) -> bool {
-        self.round == 0 && matches!(self.last_round, (2.., true))
+        self.round == 0 && self.expects_more()
+    }
+
+    /// Whether the last two rounds were alike, and this one has not got as far as they did.
+    pub(crate) fn expects_more(&self) -> bool {
+        matches!(self.last_round, (commands, true) if self.round < commands)
     }
 
     /// The length of the round that begins here, if the last two were alike and short.
@@ -117,9 +122,9 @@ impl Rhythm {
     /// Tells apart the batches of one step. The same kernels come in each layer with other weights, so
     /// a chain that keeps its place in the step keeps most of its arguments too.
     pub(super) fn place(&self) -> usize {
-        match (self.last_round, self.period.length()) {
-            ((commands, true), _) if self.round < commands && !self.was_long_loop => self.round,
-            (_, Some(period)) if period > LONGEST => self.position % period,
+        match self.period.length() {
+            _ if self.expects_more() && !self.was_long_loop => self.round,
+            Some(period) if period > LONGEST => self.position % period,
             _ => 0,
         }
     }
@@ -187,8 +192,8 @@ mod tests {
     #[test]
     fn a_first_batch_is_expected_after_two_like_rounds_of_a_fair_length() {
         let expects = |lengths: &[usize]| after_rounds(lengths).expects_first_batch();
-        assert!(expects(&[2, 2]) && expects(&[LONGEST_PERIOD; 2]));
-        assert!(!expects(&[8]) && !expects(&[8, 9]) && !expects(&[1, 1]));
+        assert!(expects(&[1, 1]) && expects(&[LONGEST_PERIOD; 2]));
+        assert!(!expects(&[8]) && !expects(&[8, 9]) && !expects(&[0, 0]));
         assert!(!expects(&[LONGEST_PERIOD + 1; 2]));
         let mut begun = after_rounds(&[8, 8]);
         send(&mut begun, [0]);
