@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
 
@@ -101,8 +102,10 @@ impl OwnedLaunch {
             || self.1 != launch.config;
         if differs {
             (self.0, self.1) = (launch.kernel, launch.config);
-            self.2.0.clear();
-            self.2.append(launch.args);
+            match self.2.0.len() == launch.args.0.len() {
+                true => self.2.0.copy_from_slice(&launch.args.0),
+                false => self.2 = launch.args.clone(),
+            }
         }
         differs
     }
@@ -184,9 +187,15 @@ impl PackedArgs {
     /// The pointers are for reading only, and only during the call.
     #[inline]
     pub fn with_pointers<R>(&self, call: impl FnOnce(*mut *mut c_void) -> R) -> R {
-        let mut pointers: SmallVec<[*mut c_void; 32]> =
-            self.iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        call(pointers.as_mut_ptr())
+        const MOST: usize = 96;
+        let pointers = self.iter().map(|bytes| bytes.as_ptr().cast_mut().cast());
+        // Each argument has at least one word.
+        if self.0.len() > MOST {
+            return call(Vec::from_iter(pointers).as_mut_ptr());
+        }
+        let mut few = [MaybeUninit::<*mut c_void>::uninit(); MOST];
+        few.iter_mut().zip(pointers).for_each(|(place, pointer)| _ = place.write(pointer));
+        call(few.as_mut_ptr().cast())
     }
 
     #[inline]
@@ -211,7 +220,13 @@ impl PackedArgs {
     /// Whether a kernel would get the same from both.
     #[inline]
     fn has_values_of(&self, other: &Self) -> bool {
-        self.0 == other.0 || (self.0.len() == other.0.len() && self.iter().eq(other.iter()))
+        let is_alike =
+            |(ours, theirs): (&[u64], &[u64])| match (ours[0] & TAG_MASK, theirs[0] & TAG_MASK) {
+                (BUFFER, BUFFER) => ours[1] == theirs[1],
+                (USED, USED) => true,
+                _ => ours[0] == theirs[0] && (ours.len() == 1 || ours == theirs),
+            };
+        self.0.len() == other.0.len() && self.entries().zip(other.entries()).all(is_alike)
     }
 
     /// A little more than the arguments' size.
@@ -319,6 +334,33 @@ mod tests {
         }
         assert_eq!(packed.iter().collect::<Vec<_>>(), expected);
         assert!(packed.buffers().eq((0..40).map(|i| (DevicePtr(i), 7, (1 << 62) - 1))));
+    }
+
+    #[test]
+    fn lists_are_alike_only_if_a_kernel_gets_the_same_from_both() {
+        let list = |[address, note, used, small, large]: [u8; 5]| {
+            let mut packed = PackedArgs::new();
+            packed.push_buffer(DevicePtr(address.into()), note.into(), note.into());
+            packed.push_used(DevicePtr(used.into()), 1, 1);
+            packed.push(&[small]);
+            packed.push(&[[0; 11], [large; 11]].concat());
+            packed
+        };
+        let changed = |at| list(std::array::from_fn(|index| u8::from(index == at)));
+        let alike = [0, 1, 2, 3, 4].map(|at| list([0; 5]).has_values_of(&changed(at)));
+        assert_eq!(alike, [false, true, true, false, false]);
+    }
+
+    #[test]
+    fn each_argument_has_its_pointer_however_many_there_are() {
+        for count in [0, 1, 96, 97, 200u8] {
+            let mut packed = PackedArgs::new();
+            (0..count).for_each(|value| packed.push(&[value]));
+            // SAFETY: there is a pointer to a byte for each argument.
+            let read =
+                |all: *mut *mut c_void, at: u8| unsafe { *(*all.add(at.into())).cast::<u8>() };
+            assert!(packed.with_pointers(|all| (0..count).all(|at| read(all, at) == at)));
+        }
     }
 
     #[test]

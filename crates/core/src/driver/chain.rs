@@ -60,17 +60,16 @@ impl Chain {
     /// There must be a launch for each node. After an error the chain is only fit to be dropped.
     ///
     /// Nodes that stay as they are cost nothing, here or on the device.
-    pub(crate) fn rewrite(&mut self, launches: &[Launch<'_>]) -> Result<()> {
+    pub(crate) fn rewrite<'a>(&mut self, launches: impl Iterator<Item = Launch<'a>>) -> Result<()> {
         self.driver.call(|backend| {
             let chains = chains(backend)?;
-            let pairs = launches.iter().zip(&mut self.nodes).enumerate();
-            let mut changed = pairs.filter_map(|(node, (launch, held))| {
-                held.replace(launch).then_some((node, launch))
-            });
-            changed.try_for_each(|(node, launch)| {
-                // SAFETY: the owner is alive, and the launch is as for `NativeStream::launch`.
-                unsafe { chains.rewrite_node(self.raw, node, *launch) }
-            })
+            for (node, (launch, held)) in launches.zip(&mut self.nodes).enumerate() {
+                if held.replace(&launch) {
+                    // SAFETY: the owner is alive, and the launch is as for `NativeStream::launch`.
+                    unsafe { chains.rewrite_node(self.raw, node, launch) }?;
+                }
+            }
+            Ok(())
         })
     }
 

@@ -69,6 +69,8 @@ struct Block<T> {
     tier: usize,
     /// Of its buffer, or of the last.
     caller: Caller,
+    /// While it is held, its [`reordered_use`] as of then.
+    used: u64,
     state: State<T>,
 }
 
@@ -103,7 +105,7 @@ fn holder<T: Timeline>(uses: &Points<T>) -> u64 {
 #[inline]
 fn reordered_use<T: Timeline>(uses: &Points<T>) -> u64 {
     match &**uses {
-        [only] if only.timeline.reorders() => only.number,
+        [only] if only.timeline.rests_blocks() => only.number,
         _ => 0,
     }
 }
@@ -153,7 +155,17 @@ impl<T: Timeline> Blocks<T> {
     ) -> (SegmentId, Taken<T>) {
         let (address, len, tier) = (range.start, range.end - range.start, request.tiers.start);
         let (segment, caller, state) = (self.segments.vacant_key(), request.caller, State::Free);
-        let block = Block { address, len, before: EDGE, after: EDGE, segment, tier, caller, state };
+        let block = Block {
+            address,
+            len,
+            before: EDGE,
+            after: EDGE,
+            segment,
+            tier,
+            caller,
+            used: 0,
+            state,
+        };
         let first = self.all.insert(block);
         self.segments.insert(Segment { first, len, taken: 0, is_listed: false });
         self.tiers.resize_with(self.tiers.len().max(tier + 1), Tier::default);
@@ -340,6 +352,7 @@ impl<T: Timeline> Blocks<T> {
                 segment,
                 tier,
                 caller,
+                used: 0,
                 state,
             };
             let rest = self.all.insert(rest);
@@ -382,7 +395,7 @@ impl<T: Timeline> Blocks<T> {
             tier.free.remove(id);
             return Points::default();
         };
-        let used = reordered_use(&uses);
+        let used = block.used;
         tier.held.remove(&(holder(&uses), block.len, used, id));
         self.reordered_bytes -= if used > 0 && block.len <= LARGEST_SPACED { block.len } else { 0 };
         self.holds.remove(id, &uses);
@@ -401,7 +414,7 @@ impl<T: Timeline> Blocks<T> {
         self.tiers[tier].held.insert((holder(&uses), block.len, used, id));
         self.reordered_bytes += if used > 0 && block.len <= LARGEST_SPACED { block.len } else { 0 };
         self.held_bytes += block.len;
-        block.state = State::Held(uses);
+        (block.used, block.state) = (used, State::Held(uses));
         self.holds.add(id, &self.all);
     }
 

@@ -16,8 +16,8 @@ pub(crate) trait Timeline {
     /// Commands up to this number are done.
     fn completed(&self) -> u64;
 
-    /// Whether its independent commands may run side by side.
-    fn reorders(&self) -> bool {
+    /// Whether its dropped blocks rest, so that their reuse does not chain independent commands together.
+    fn rests_blocks(&self) -> bool {
         false
     }
 }

@@ -183,6 +183,9 @@ impl Stream {
             }
             let regions = args.buffers.iter().map(|access| access.region);
             let key = key.map(|key| CallKey::new::<F>(key, regions));
+            if key.is_some() {
+                self.lane().calls.note_key();
+            }
             let work = NativeWork::new(closure, manner).with_key(key);
             self.admit()?.submit(work, site, &mut args.buffers);
             Ok(())

@@ -88,7 +88,7 @@ impl SharedStorage {
         bytes: usize,
         caller: Caller,
     ) -> Result<(Self, Region)> {
-        let is_plain = bytes > 0 && !lane.cache.is_open() && !lane.reorders();
+        let is_plain = bytes > 0 && !lane.cache.is_open() && !lane.rests_blocks();
         let quick = is_plain.then(|| Self::allocate_quickly(device, lane, bytes, caller)).flatten();
         let storage = match quick {
             Some(storage) => storage,
@@ -125,7 +125,7 @@ impl SharedStorage {
         } else {
             let pool = &device.server().pool;
             let spaced = || pool.allocate_spaced(bytes, lane.id, lane.submitted(), caller);
-            let (mut taken, state) = match lane.reorders().then(spaced).flatten() {
+            let (mut taken, state) = match lane.rests_blocks().then(spaced).flatten() {
                 Some(grant) => grant,
                 None => pool.allocate(bytes, lane.id, caller)?,
             };
@@ -147,7 +147,7 @@ impl SharedStorage {
         mut state: MutexGuard<'_, PoolState<Lane>>,
     ) -> Self {
         // A trace follows the pool's own figures, and a cache would give the latest block first.
-        if !device.server().journal.is_on() && !lane.reorders() {
+        if !device.server().journal.is_on() && !lane.rests_blocks() {
             state.offer(&lane.cache);
         }
         let (owner, spare) = (state.serial(), state.spares.records.pop());

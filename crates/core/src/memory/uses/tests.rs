@@ -36,7 +36,7 @@ impl Timeline for Clock {
         self.completed.load(Relaxed)
     }
 
-    fn reorders(&self) -> bool {
+    fn rests_blocks(&self) -> bool {
         self.reorders
     }
 }

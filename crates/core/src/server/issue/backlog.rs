@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use super::kernels::KnownKernels;
 use crate::Fence;
 use crate::backend::{Launch, RawKernel};
-use crate::memory::{Mode, Region, Timeline};
+use crate::memory::{Mode, Region};
 use crate::server::Lane;
 use crate::server::commands::cancel::Cancel;
 use crate::server::commands::download::Output;

@@ -11,7 +11,7 @@ use super::call_batch::{CallBatch, Ran};
 use super::captured::CapturedGraphs;
 use super::fenced::FencedChains;
 use super::job::Job;
-use crate::backend::{Launch, OwnedLaunch};
+use crate::backend::OwnedLaunch;
 use crate::driver::Chain;
 use crate::server::Server;
 use crate::server::commands::{Command, Outcome};
@@ -28,8 +28,11 @@ use crate::{Error, Result};
 const BUSY_LOAD: usize = 32;
 /// A submitter that has been silent this long has probably finished its run.
 const SILENCE: Duration = Duration::from_micros(10);
-/// Cutting a run of keyed calls short means running their closures, which is worth a longer wait.
-const SILENCE_WITH_KEYS: Duration = Duration::from_micros(40);
+/// A batch that has come before is so much cheaper than its pieces that an idle device waits this
+/// long for the rest of it. With keyed calls, whose closures would have to run, that is for each command.
+const PATIENCE: Duration = Duration::from_micros(30);
+/// After this long, the host has probably lost its caches, and the shortest code is the quickest.
+const COLD: Duration = Duration::from_millis(1);
 /// Collecting commands takes their submitter's lock, so a growing run is left alone for this long.
 const GROWTH_INTERVAL: Duration = Duration::from_micros(2);
 
@@ -66,10 +69,17 @@ pub(super) struct Batcher {
     underway: Option<Underway>,
     /// Whether the host may be waiting for all the work so far.
     is_at_rest: bool,
-    /// Whether the stream has had a keyed call.
-    has_keys: bool,
-    /// The backlog's length while it is left to grow, and when it last did.
-    grown: Option<(usize, Instant)>,
+    growth: Option<Growth>,
+    /// When it last started on an idle device.
+    started: Option<Instant>,
+}
+
+/// The backlog, while it is left to grow.
+#[derive(Clone, Copy)]
+struct Growth {
+    len: usize,
+    began: Instant,
+    last_grew: Instant,
 }
 
 impl Batcher {
@@ -83,16 +93,13 @@ impl Batcher {
     pub(super) fn count(&mut self, command: &Command) {
         match command.call_key() {
             // Such a call only repeats if its buffers do too, and is then as cheap as a launch.
-            Some(key) => {
-                self.has_keys = true;
-                self.rhythm.count(key.digest, false);
-            }
+            Some(key) => self.rhythm.count(key.digest, false),
             None => self.rhythm.count(command.key(), command.is_batched_call()),
         }
     }
 
     pub(super) fn has_just_grown(&self) -> bool {
-        self.grown.is_some_and(|(_, when)| when.elapsed() < GROWTH_INTERVAL)
+        self.growth.is_some_and(|growth| growth.last_grew.elapsed() < GROWTH_INTERVAL)
     }
 
     /// When the call thread was given the batch that it has.
@@ -112,13 +119,16 @@ impl Batcher {
 
     /// Sends the front of the backlog out as a batch, if the planner says so. The stream is healthy.
     pub(super) fn send(&mut self, backlog: &mut Backlog, flight: &mut Flight) -> Result<Sent> {
+        let mut is_cold = false;
         if std::mem::take(&mut self.is_at_rest) && flight.is_empty() {
+            let now = Instant::now();
+            is_cold = self.started.replace(now).is_some_and(|last| now - last > COLD);
             self.rhythm.restart(!flight.lane().server.workers.is_crowded());
         }
-        let Some(plan) = self.plan(backlog, flight) else {
+        let Some(plan) = self.plan(backlog, flight, is_cold) else {
             return Ok(Sent::Growing);
         };
-        self.grown = None;
+        self.growth = None;
         let nodes = || backlog.chain(plan.commands, None);
         self.underway = Some(match plan.route {
             Route::Alone => return Ok(self.alone(plan, backlog, flight)),
@@ -204,13 +214,17 @@ impl Batcher {
         }))
     }
 
-    fn plan(&mut self, backlog: &mut Backlog, flight: &Flight) -> Option<Plan> {
+    fn plan(&mut self, backlog: &mut Backlog, flight: &Flight, is_cold: bool) -> Option<Plan> {
         let (lane, issued) = (flight.lane(), flight.issued());
         let fence = backlog.fences.next(issued + LONGEST as u64);
         let fence = fence.map(|number| (number.saturating_sub(issued) as usize, BatchEnd::Fence));
         let may_grow = self.may_grow(backlog, flight);
-        // The quickest way through, for a command that no batch can hold.
-        if backlog.commands.len() == 1 && !may_grow && !self.rhythm.expects_first_batch() {
+        // The quickest way through for one command, unless it is a burst that may have a chain.
+        let is_alone = match self.rhythm.burst() {
+            Some(1) => is_cold,
+            _ => !may_grow,
+        };
+        if backlog.commands.len() == 1 && is_alone {
             let is_work = backlog.commands[0].op.effect().is_work();
             let end = fence.map_or(BatchEnd::QueueEmpty, |(_, cause)| cause);
             return Some(Plan::alone(is_work.then_some(end)));
@@ -237,18 +251,22 @@ impl Batcher {
     fn may_grow(&mut self, backlog: &Backlog, flight: &Flight) -> bool {
         let (len, enough) =
             (backlog.commands.len(), if self.rhythm.repeats() { 1 } else { BUSY_LOAD });
-        let expects_keys = self.has_keys && self.rhythm.expects_more();
-        let can_wait = flight.load_behind_oldest() >= enough
-            || self.rhythm.expects_first_batch()
-            || expects_keys;
-        if !can_wait || len >= LONGEST || !backlog.fences.is_empty() {
-            self.grown = None;
+        let can_wait = flight.load_behind_oldest() >= enough;
+        if !(can_wait || self.rhythm.expects_more()) || len >= LONGEST || !backlog.fences.is_empty()
+        {
+            self.growth = None;
             return false;
         }
-        let since =
-            self.grown.filter(|(known, _)| *known == len).map_or_else(Instant::now, |g| g.1);
-        self.grown = Some((len, since));
-        since.elapsed() < if expects_keys { SILENCE_WITH_KEYS } else { SILENCE }
+        let now = Instant::now();
+        let growth = self.growth.get_or_insert(Growth { len, began: now, last_grew: now });
+        if growth.len != len {
+            (growth.len, growth.last_grew) = (len, now);
+        }
+        let (silence, waited) = (now - growth.last_grew, now - growth.began);
+        match flight.lane().calls.has_keys() {
+            true => silence < PATIENCE,
+            false => silence < SILENCE && (can_wait || waited < PATIENCE),
+        }
     }
 
     fn send_chain(
@@ -261,12 +279,10 @@ impl Batcher {
         let (Native::Chain(chain), wiring) = self.shapes.wired(index) else {
             return Ok(self.alone(Plan::alone(None), backlog, flight));
         };
-        let nodes: SmallVec<[Launch<'_>; LONGEST]> = backlog.chain(plan.commands, wiring).collect();
         let load = backlog.load(plan.commands);
         let sent = chain
-            .rewrite(&nodes)
+            .rewrite(backlog.chain(plan.commands, wiring))
             .and_then(|()| flight.enqueue(load, |stream| chain.launch(stream)));
-        drop(nodes);
         let output = backlog.take_output(plan.commands);
         if let Err(error) = sent {
             // Its nodes are in an unknown state, and an earlier launch of it may be in flight.

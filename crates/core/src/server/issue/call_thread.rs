@@ -32,6 +32,8 @@ pub(crate) struct CallThread {
     is_used: std::sync::atomic::AtomicBool,
     /// A hint that some had no key, so that each round of its work will need the thread.
     is_regular: std::sync::atomic::AtomicBool,
+    /// A hint that some had one.
+    has_keys: std::sync::atomic::AtomicBool,
 }
 
 /// The thread leaves only under this lock, and only if there is no work. So none is left behind.
@@ -71,6 +73,18 @@ impl CallThread {
 
     pub(crate) fn is_regular(&self) -> bool {
         self.is_regular.load(Relaxed)
+    }
+
+    pub(crate) fn note_key(&self) {
+        // The issuer reads this cache line, so it is written only for a change.
+        if !self.has_keys() {
+            self.has_keys.store(true, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_keys(&self) -> bool {
+        self.has_keys.load(Relaxed)
     }
 
     fn summon(lane: &Arc<Lane>, work: Option<Work>) {

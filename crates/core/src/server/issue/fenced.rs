@@ -29,8 +29,9 @@ impl FencedChains {
         let Some(index) = self.chains.iter().position(is_free) else { return Ok(false) };
         self.credit = PRICE.min(self.credit + FENCED_LENGTH);
         let mut chain = self.chains.swap_remove(index);
-        let launched =
-            chain.rewrite(run).and_then(|()| flight.enqueue(1, |stream| chain.launch(stream)));
+        let launched = chain
+            .rewrite(run.iter().copied())
+            .and_then(|()| flight.enqueue(1, |stream| chain.launch(stream)));
         match launched {
             Ok(()) => {
                 flight.end_submissions_at(&chain.events);

@@ -144,12 +144,16 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
     let earns = sequence.nodes >= SHORTEST || (is_burst && sequence.nodes > 0 && !has_call);
     let run = may_repeat.then_some(sequence);
     let whole = |route, earns| Plan { commands: len, route, end: Some(end), run, earns };
-    let has_come_before = earns && may_repeat && shapes.has_seen(sequence);
+    let is_worth_a_graph = earns && may_repeat;
 
     if has_call {
         let is_worth_it = match shapes.find(sequence) {
             Some(index) => !shapes.is_resting(index),
-            None => has_come_before && shapes.can_pay(Purpose::Captured, sequence.nodes),
+            None => {
+                is_worth_a_graph
+                    && shapes.has_seen(sequence)
+                    && shapes.can_pay(Purpose::Captured, sequence.nodes)
+            }
         };
         return Some(match queue.may_capture && is_worth_it {
             true => whole(Route::Capture(sequence), false),
@@ -157,15 +161,12 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
         });
     }
     let row = shapes.find(sequence);
-    if may_repeat
-        && earns
-        && let Some(wiring) = Wiring::of(members, (queue.branches)(len))
-    {
+    if is_worth_a_graph && let Some(wiring) = Wiring::of(members, (queue.branches)(len)) {
         let wired = sequence.with(&wiring);
         let plan = |route, earns| Some(Plan { run: Some(wired), ..whole(route, earns) });
         match (shapes.find_wired(wired, Some(&wiring)), row) {
             (Some(index), _) => return plan(Route::Chain(index, wired), false),
-            _ if shapes.has_seen(wired) && shapes.can_pay(Purpose::Wired, wired.nodes) => {
+            _ if shapes.is_habit(wired) && shapes.can_pay(Purpose::Wired, wired.nodes) => {
                 return plan(Route::Build(Purpose::Wired, wired), false);
             }
             (None, Some(index)) => return plan(Route::Chain(index, sequence), true),
@@ -177,7 +178,10 @@ pub(super) fn plan<T>(queue: &Queue<'_>, rhythm: &Rhythm, shapes: &Shapes<T>) ->
         // A general chain that happens to fit has yet to be joined by longer ones.
         return Some(whole(Route::Chain(index, sequence), shapes.is_general(index)));
     }
-    if has_come_before && shapes.can_pay(Purpose::Repeated, sequence.nodes) {
+    if is_worth_a_graph
+        && shapes.is_habit(sequence)
+        && shapes.can_pay(Purpose::Repeated, sequence.nodes)
+    {
         return Some(whole(Route::Build(Purpose::Repeated, sequence), false));
     }
     Some(match general_chain(members, shapes) {

@@ -10,7 +10,7 @@ use crate::server::stats::BatchEnd;
 
 /// The longest batch up to each position. The device idles until the first batch is ready, so that
 /// is short, and each later one is ready before the one ahead of it has run.
-const START: &[(usize, usize)] = &[(8, 8), (32, 24), (128, 96)];
+const START: &[(usize, usize)] = &[(8, 8), (24, 16), (56, 32), (120, 64)];
 /// Capturing takes nearly as long as running small kernels, so such batches grow far more slowly.
 const START_WITH_CALLS: &[(usize, usize)] = &[(8, 8), (24, 16), (512, 32), (2048, 64)];
 /// A stream counts as one with native calls for this many commands after the last.
@@ -93,7 +93,7 @@ impl Rhythm {
 
     /// Whether this round has just begun, and is likely to begin with a batch that has come before.
     /// That reaches the device sooner than its commands would one by one, even if there is only one.
-    pub(crate) fn expects_first_batch(&self) -> bool {
+    fn expects_first_batch(&self) -> bool {
         self.round == 0 && self.expects_more()
     }
 
@@ -103,7 +103,7 @@ impl Rhythm {
     }
 
     /// The length of the round that begins here, if the last two were alike and short.
-    pub(super) fn burst(&self) -> Option<usize> {
+    pub(crate) fn burst(&self) -> Option<usize> {
         Some(self.last_round.0).filter(|commands| self.expects_first_batch() && *commands <= BURST)
     }
 
@@ -133,7 +133,7 @@ impl Rhythm {
     pub(super) fn room(&self) -> (usize, BatchEnd) {
         let stage = self.start().iter().find(|(until, _)| self.position < *until);
         let (left, longest, cause) = match (self.burst(), stage) {
-            (Some(burst), Some(_)) => (burst, burst, BatchEnd::Start),
+            (Some(burst), _) => (burst, burst, BatchEnd::Start),
             (_, Some((until, longest))) => (until - self.position, *longest, BatchEnd::Start),
             (_, None) => (usize::MAX, LONGEST, BatchEnd::Length),
         };
@@ -264,15 +264,15 @@ mod tests {
 
     #[test]
     fn batches_grow_slowly_for_a_while_after_a_call() {
-        let second_batch = |since_call: usize| {
+        let fourth_batch = |since_call: usize| {
             let mut rhythm = Rhythm::default();
             rhythm.count(0, true);
-            send(&mut rhythm, 8..since_call);
+            send(&mut rhythm, 56..since_call);
             rhythm.restart(true);
-            send(&mut rhythm, 0..8);
+            send(&mut rhythm, 0..56);
             rhythm.room().0
         };
-        assert_eq!([CALL_MEMORY - 1, CALL_MEMORY].map(second_batch), [16, 24]);
+        assert_eq!([CALL_MEMORY - 1, CALL_MEMORY].map(fourth_batch), [32, 64]);
     }
 
     #[test]

@@ -11,6 +11,8 @@ use super::{Form, Member, Plan, Route, Wiring};
 const MOST_SHAPES: usize = 256;
 const MOST_NODES: usize = 8192;
 const MOST_CREDIT: usize = 3 * 1024;
+/// Where work is cut by chance, some runs come twice. A chain is built only after this many times.
+const HABIT: u32 = if cfg!(streamfence_loom) { 1 } else { 3 };
 /// After the driver refuses a chain, this many commands go out alone.
 const PAUSE: usize = 4096;
 /// A run whose captures keep failing is tried again after at most this many repeats.
@@ -80,7 +82,8 @@ struct Shape<T> {
 pub(crate) struct Shapes<T> {
     /// The one used last is at the end.
     kept: Vec<Shape<T>>,
-    seen: VecDeque<Sequence>,
+    /// The latest runs, and how often each has come.
+    seen: VecDeque<(Sequence, u32)>,
     credit: usize,
     pause: usize,
 }
@@ -121,7 +124,11 @@ impl<T> Shapes<T> {
     }
 
     pub(super) fn has_seen(&self, sequence: Sequence) -> bool {
-        self.seen.contains(&sequence)
+        self.seen.iter().any(|(seen, _)| *seen == sequence)
+    }
+
+    pub(super) fn is_habit(&self, sequence: Sequence) -> bool {
+        self.seen.contains(&(sequence, HABIT))
     }
 
     pub(super) fn can_pay(&self, purpose: Purpose, nodes: usize) -> bool {
@@ -145,9 +152,11 @@ impl<T> Shapes<T> {
         if let Some(index) = self.find(run) {
             self.kept[index].rest = self.kept[index].rest.saturating_sub(1);
         }
-        if !self.has_seen(run) {
+        if let Some((_, times)) = self.seen.iter_mut().find(|(seen, _)| *seen == run) {
+            *times = HABIT.min(*times + 1);
+        } else {
             self.seen.truncate(MOST_SHAPES - 1);
-            self.seen.push_front(run);
+            self.seen.push_front((run, 1));
         }
     }
 
@@ -246,6 +255,16 @@ mod tests {
         assert_eq!(affords(&shapes), [8, 8, 3]);
         shapes.follow(&earning(100_000, None));
         assert_eq!(affords(&shapes), [1024, 1024, 384]);
+    }
+
+    #[test]
+    fn a_run_is_a_habit_from_its_third_time() {
+        let (mut shapes, run) = (Shapes::<()>::default(), sequence(&[1]));
+        let mut after_another = || {
+            shapes.follow(&earning(1, Some(run)));
+            shapes.is_habit(run)
+        };
+        assert_eq!([(); 4].map(|()| after_another()), [false, false, true, true]);
     }
 
     #[test]

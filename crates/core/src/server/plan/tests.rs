@@ -107,7 +107,7 @@ fn a_short_burst_builds_nothing() {
 
 #[test]
 fn a_burst_that_has_repeated_goes_as_one_chain() {
-    for len in [2, 3, 4, 9, 16] {
+    for len in [1, 2, 3, 4, 9, 16] {
         let burst = nodes(0..len);
         let mut stream = Stream::default();
         (0..100).for_each(|_| drop(stream.step(&burst)));
@@ -134,14 +134,17 @@ fn a_repeated_step_starts_small_and_keeps_every_kernel_in_its_node() {
 }
 
 #[test]
-fn a_short_run_earns_only_as_a_burst_of_several_launches() {
-    let earns = |second, rounds| {
-        let (members, mut stream) = ([member(1, Form::Node), member(2, second)], Stream::default());
+fn a_short_run_earns_only_as_a_burst_with_a_launch_and_no_call() {
+    let earns = |forms: &[Form], rounds| {
+        let members = Vec::from_iter((1..).zip(forms).map(|(key, form)| member(key, *form)));
+        let mut stream = Stream::default();
         (0..rounds).for_each(|_| drop(stream.step(&members)));
         stream.step(&members)[0].earns
     };
-    assert!(earns(Form::Node, 2));
-    assert!(!earns(Form::Node, 1) && !earns(Form::Empty, 2) && !earns(Form::Call, 2));
+    use Form::{Call, Empty, Last, Node};
+    assert!(earns(&[Node, Node], 2) && earns(&[Node, Empty], 2) && earns(&[Node], 2));
+    assert!(!earns(&[Node, Node], 1) && !earns(&[Empty, Empty], 2) && !earns(&[Node, Call], 2));
+    assert!(!earns(&[Last], 2));
 }
 
 #[test]

@@ -192,6 +192,12 @@ impl Lane {
         self.options.priority < 0
     }
 
+    /// Whether its independent commands may run side by side.
+    #[inline]
+    pub(crate) fn reorders(&self) -> bool {
+        self.options.reorder && self.server.config.batching
+    }
+
     /// Notes that others use the native stream, and returns whether that was known.
     pub(crate) fn share(&self) -> bool {
         self.shared.swap(true, Relaxed)
@@ -401,8 +407,9 @@ impl Timeline for Lane {
         self.completed.load(Acquire)
     }
 
+    /// Keyed calls gain more from getting the same blocks in every step.
     #[inline]
-    fn reorders(&self) -> bool {
-        self.options.reorder && self.server.config.batching
+    fn rests_blocks(&self) -> bool {
+        self.reorders() && !self.calls.has_keys()
     }
 }

@@ -295,12 +295,11 @@ impl<'a> Slot<'a> {
     #[inline]
     pub(crate) fn order<'b>(&mut self, accesses: &mut [impl Declared<'b>], site: &Site) {
         let (command, mut follows) = (self.next_command(), Points::default());
-        accesses.sort_unstable_by_key(|access| access.key());
-        let mut rest = &*accesses;
-        if let Some(_lock) = record_one_buffer(&mut rest, command, &mut follows)
-            && !rest.is_empty()
-        {
-            record_more_buffers(rest, command, &mut follows);
+        match accesses {
+            [] => {}
+            [only] => drop(record_one_buffer(&mut [*only].as_slice(), command, &mut follows)),
+            _ if record_if_all_are_free(accesses, command, &mut follows) => {}
+            _ => record_in_order(accesses, command, &mut follows),
         }
         for point in follows.iter() {
             self.follow(point, site);
@@ -308,16 +307,49 @@ impl<'a> Slot<'a> {
     }
 }
 
+/// Whoever waits for no lock needs no order among them, which saves sorting. It fails if two
+/// accesses are to one buffer.
+#[inline(never)]
+fn record_if_all_are_free<'a>(
+    accesses: &[impl Declared<'a>],
+    command: (&Arc<Lane>, u64),
+    follows: &mut Points<Lane>,
+) -> bool {
+    let mut locks = SmallVec::<[_; 16]>::new();
+    for access in accesses {
+        let Some(lock) = access.uses().try_lock() else { return false };
+        locks.push(lock);
+    }
+    for (access, uses) in accesses.iter().zip(&mut locks) {
+        record(uses, *access, command, follows);
+    }
+    true
+}
+
 /// Keeps each lock until the last is taken.
 #[inline(never)]
-fn record_more_buffers<'a>(
-    mut rest: &[impl Declared<'a>],
+fn record_in_order<'a>(
+    accesses: &mut [impl Declared<'a>],
     command: (&Arc<Lane>, u64),
     follows: &mut Points<Lane>,
 ) {
-    let mut locks = SmallVec::<[_; 16]>::new();
+    accesses.sort_unstable_by_key(|access| access.key());
+    let (mut rest, mut locks) = (&*accesses, SmallVec::<[_; 16]>::new());
     while let Some(lock) = record_one_buffer(&mut rest, command, follows) {
         locks.push(lock);
+    }
+}
+
+#[inline(always)]
+fn record<'a>(
+    uses: &mut Uses<Lane>,
+    access: impl Declared<'a>,
+    command: (&Arc<Lane>, u64),
+    follows: &mut Points<Lane>,
+) {
+    let (region, mode) = access.bytes();
+    if region.bytes > 0 {
+        uses.record(region.range(), mode, command, follows);
     }
 }
 
@@ -332,10 +364,7 @@ fn record_one_buffer<'a>(
     while let [access, later @ ..] = rest
         && access.key() == first.key()
     {
-        let (region, mode) = access.bytes();
-        if region.bytes > 0 {
-            uses.record(region.range(), mode, command, follows);
-        }
+        record(&mut uses, *access, command, follows);
         *rest = later;
     }
     Some(uses)

@@ -125,8 +125,9 @@ fn run(seed: u64) -> [usize; 3] {
                 let (_, room) = model.fits(len, limit, |cell| model.is_usable(cell, None));
                 let obtained = model.next.get();
                 let (id, caller) = (clocks[stream].id(), Location::caller());
-                let spaced =
-                    clocks[stream].reorders().then(|| pool.allocate_spaced(bytes, id, now, caller));
+                let spaced = clocks[stream]
+                    .rests_blocks()
+                    .then(|| pool.allocate_spaced(bytes, id, now, caller));
                 let spaced = spaced.flatten().map(|(taken, _)| taken);
                 let is_spaced = spaced.is_some();
                 let plain = || pool.allocate(bytes, id, caller).map(|(taken, _)| taken);
