@@ -15,7 +15,7 @@ scenarios![
     a_refused_chain_call_falls_back_to_plain_launches,
     a_refused_event_for_a_chain_falls_back_to_plain_launches,
     building_a_chain_delays_no_other_stream,
-    a_lone_launch_goes_out_alone,
+    a_few_launches_go_out_alone_unless_their_number_repeats,
     a_fence_inside_a_batch_is_neither_early_nor_late,
 ];
 
@@ -218,16 +218,17 @@ fn building_a_chain_delays_no_other_stream(cx: &Context) -> Outcome {
     Ok(())
 }
 
-fn a_lone_launch_goes_out_alone(cx: &Context) -> Outcome {
+fn a_few_launches_go_out_alone_unless_their_number_repeats(cx: &Context) -> Outcome {
     let rig = cx.open()?;
     let [stream] = rig.streams();
     let mut buffer = stream.zeros(LEN)?;
+    stream.synchronize()?;
     for key in 0..50 {
-        rig.step(&stream, &mut buffer, key)?;
+        (0..=key % 2).try_for_each(|_| rig.step(&stream, &mut buffer, key))?;
         stream.synchronize()?;
     }
     let stats = rig.device.stats();
-    assert_eq!((stats.launches, stats.batched_launches, stats.batches), (50, 0, 0));
+    assert_eq!((stats.launches, stats.batched_launches, stats.batches), (75, 0, 0));
     Ok(())
 }
 

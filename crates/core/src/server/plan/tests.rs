@@ -125,12 +125,12 @@ fn a_repeated_step_starts_small_and_keeps_every_kernel_in_its_node() {
     let step = step(Form::Node);
     let mut stream = Stream::warmed_up(&step);
     let plans = stream.step(&step);
-    assert_eq!(lengths(&plans), [8, 24, 96, 124, 21]);
+    assert_eq!(lengths(&plans), [8, 16, 32, 64, 123, 30]);
     assert!(plans.iter().all(|plan| matches!(plan.route, Route::Chain(..))), "{plans:?}");
     assert_eq!((stream.builds, stream.swaps), (0, 0));
-    assert!(plans[..4].iter().all(|plan| !plan.earns), "{plans:?}");
+    assert!(plans[4..].iter().all(|plan| !plan.earns), "{plans:?}");
     assert_eq!(plans[0].end, Some(BatchEnd::Start));
-    assert_eq!(plans[4].end, Some(BatchEnd::Download));
+    assert_eq!(plans[5].end, Some(BatchEnd::Download));
 }
 
 #[test]
@@ -253,7 +253,7 @@ fn a_queue_that_runs_dry_disturbs_only_its_own_batch() {
     let mut stream = Stream::warmed_up(&step);
     stream.rhythm.restart(true);
     stream.send_all(&step[..45]);
-    assert!(lengths(&stream.send_all(&step[45..])).ends_with(&[124, 21]));
+    assert!(lengths(&stream.send_all(&step[45..])).ends_with(&[123, 30]));
 }
 
 #[test]
@@ -393,8 +393,8 @@ fn a_run_keeps_its_plain_chain_until_the_overlapping_one_is_paid_for() {
         let plans = stream.step(&members);
         assert!(plans.iter().all(|plan| matches!(plan.route, Route::Chain(..))), "{plans:?}");
     }
-    assert_eq!((stream.builds, stream.swaps), (5, 0));
-    let first = stream.shapes.len() - 5;
+    assert_eq!((stream.builds, stream.swaps), (6, 0));
+    let first = stream.shapes.len() - 6;
     let wiring = stream.shapes.wired(first).1.unwrap();
     assert_eq!(Vec::from_iter((0..8).filter(|node| wiring.overlaps(*node))), [2, 3, 4, 5, 6]);
 }
