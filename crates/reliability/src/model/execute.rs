@@ -35,7 +35,7 @@ pub struct Stage {
     /// Those of every stream and branch, but for the priority.
     pub options: StreamOptions,
     pub lenders: Vec<Lender>,
-    pub libraries: [Arc<Library>; DEVICES],
+    pub libraries: &'static [Arc<Library>; DEVICES],
     /// Each device's kernel for each of `CLUSTERS`.
     pub spreads: Vec<Vec<Kernel>>,
     _tracers: Vec<Tracer>,
@@ -45,7 +45,7 @@ pub struct Stage {
 impl Stage {
     pub fn new(
         factories: &[Factory; DEVICES],
-        libraries: &[Arc<Library>; DEVICES],
+        libraries: &'static [Arc<Library>; DEVICES],
         setup: Setup,
         batching: bool,
     ) -> anyhow::Result<Self> {
@@ -76,7 +76,7 @@ impl Stage {
             CLUSTERS.iter().map(|size| rig.module.kernel(&format!("spread_{size}"))).collect()
         };
         Ok(Self {
-            libraries: libraries.clone(),
+            libraries,
             spreads: rigs.iter().map(spreads).collect::<Result<_, _>>()?,
             streams: streams.collect::<Result<_, _>>()?,
             lenders: factories.iter().map(|factory| factory.lender.clone()).collect(),

@@ -14,8 +14,8 @@ mod repeat;
 mod shrink;
 mod submit;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -85,7 +85,10 @@ struct Series {
 pub fn run(device: &str, seed: u64, options: &Options) -> anyhow::Result<()> {
     let second = options.second_device.as_deref().unwrap_or(device);
     let factories = [Factory::new(device)?, Factory::new(second)?];
-    let libraries = [Library::new(&factories[0])?, Library::new(&factories[1])?];
+    // A keyed closure can own nothing, so these stay until the process ends. It runs one command.
+    static LIBRARIES: OnceLock<[Arc<Library>; DEVICES]> = OnceLock::new();
+    let made = [Library::new(&factories[0])?, Library::new(&factories[1])?];
+    let libraries = LIBRARIES.get_or_init(|| made);
     let all = [
         Series {
             kind: "short",
@@ -109,12 +112,8 @@ pub fn run(device: &str, seed: u64, options: &Options) -> anyhow::Result<()> {
         let (start, tally) = (Instant::now(), Tally::default());
         let (next, failed) = (AtomicU64::new(0), AtomicBool::new(false));
         let job = || {
-            let mut theatre = Theatre {
-                factories: &factories,
-                libraries: &libraries,
-                batching,
-                stages: Vec::new(),
-            };
+            let mut theatre =
+                Theatre { factories: &factories, libraries, batching, stages: Vec::new() };
             while let number = next.fetch_add(1, Relaxed)
                 && number < count
                 && !failed.load(Relaxed)
@@ -200,7 +199,7 @@ impl Tally {
 /// One job's stages. They last from one program to the next, with their pools, chains and events.
 struct Theatre<'a> {
     factories: &'a [Factory; DEVICES],
-    libraries: &'a [Arc<Library>; DEVICES],
+    libraries: &'static [Arc<Library>; DEVICES],
     batching: bool,
     stages: Vec<(Setup, Arc<Stage>)>,
 }

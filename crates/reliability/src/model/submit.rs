@@ -189,12 +189,11 @@ impl Run {
                 unsafe { stream.launch(kernel, config, (to, n, from, m, key, blocks)) }
             }
             Work::Call { to: written, from: read, routine, key, is_batched, is_keyed, blames } => {
-                let library = Arc::clone(&self.stage.libraries[device]);
-                let steps = routine.steps(written, read, key);
+                let library = &self.stage.libraries[device];
                 let to = if routine.overwrites() { to.overwrite() } else { to.read_write() };
                 let call = move |call: &mut NativeCall<'_>| {
                     // SAFETY: these are the call's buffers, and a body's are apart and not empty.
-                    unsafe { library.run(call, &steps) }?;
+                    unsafe { library.run(call, &routine.steps(written, read, key)) }?;
                     blames.map_or(Ok(()), |name| Err(blame(name).into()))
                 };
                 let all = [routine as u64, key, blames.map_or(u64::MAX, |name| name as u64)];

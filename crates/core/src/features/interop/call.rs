@@ -103,6 +103,7 @@ impl Stream {
     ///
     /// Calls are the same if their closures have one type, their keys have the same bytes, and their
     /// buffers have the same addresses and lengths. The launches between them may change freely.
+    /// The closure is `Copy`, so handles and plans belong in a [state](NativeCall::state).
     ///
     /// ```
     /// let stream = streamfence::open("cpu")?.stream()?;
@@ -124,14 +125,14 @@ impl Stream {
     ///
     /// - calls that are the same on one stream must queue the same work, so the key must cover every
     ///   value that the closure holds or reads, and every setting of a state that may change;
-    /// - nothing may rely on the closure having run, since it may be dropped without that;
+    /// - nothing may rely on the closure having run;
     /// - any other memory that the work uses, such as a workspace, must last as long as the stream.
     #[track_caller]
     pub unsafe fn native_keyed(
         &self,
         key: impl NoUninit,
         buffers: impl KernelArgs,
-        call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
+        call: impl Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Copy + Send + Sync + 'static,
     ) -> Result<()> {
         let manner = Manner::Batched(number_of_type(&call));
         self.submit_native(&"native_keyed", manner, Some(bytemuck::bytes_of(&key)), buffers, call)

@@ -50,10 +50,10 @@ impl NativeWork {
     }
 }
 
-/// A keyed closure is mostly dropped without having run, and mostly needs no helper for that.
+/// A keyed closure is mostly dropped without having run. It has no destructor, so that needs no helper.
 impl Drop for NativeWork {
     fn drop(&mut self) {
-        if self.key.as_ref().is_some_and(|key| !key.has_destructor) {
+        if self.key.is_some() {
             drop(self.closure.take().and_then(Arc::into_inner).and_then(|mut it| it.take()));
         }
     }

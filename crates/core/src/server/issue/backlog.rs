@@ -77,9 +77,9 @@ impl Backlog {
     }
 
     /// Describes the commands that the next batch could hold. Each is looked at once.
-    pub(super) fn survey(&mut self, flight: &Flight) -> &[Member] {
+    pub(super) fn survey(&mut self, flight: &Flight, has_neighbours: bool) -> &[Member] {
         let (server, reorders) = (&*flight.lane().server, flight.lane().reorders());
-        let overlaps = server.config.overlap && flight.pace().suits_overlap();
+        let overlaps = server.config.overlap && has_neighbours && flight.pace().suits_overlap();
         let is_open = |last: &Member| !matches!(last.form, Form::Last | Form::Apart(_));
         while self.members.len() < LONGEST
             && self.members.back().is_none_or(is_open)

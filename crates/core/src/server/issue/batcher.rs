@@ -10,6 +10,7 @@ use super::backlog::Backlog;
 use super::call_batch::{CallBatch, Ran};
 use super::captured::CapturedGraphs;
 use super::fenced::FencedChains;
+use super::growth::Growth;
 use super::job::Job;
 use crate::backend::OwnedLaunch;
 use crate::driver::Chain;
@@ -24,17 +25,8 @@ use crate::server::stats::BatchEnd;
 use crate::util::report;
 use crate::{Error, Result};
 
-/// Work behind the oldest submission, in launches, that keeps the device busy while a run grows.
-const BUSY_LOAD: usize = 32;
-/// A submitter that has been silent this long has probably finished its run.
-const SILENCE: Duration = Duration::from_micros(10);
-/// A batch that has come before is so much cheaper than its pieces that an idle device waits this
-/// long for the rest of it. With keyed calls, whose closures would have to run, that is for each command.
-const PATIENCE: Duration = Duration::from_micros(30);
 /// After this long, the host has probably lost its caches, and the shortest code is the quickest.
 const COLD: Duration = Duration::from_millis(1);
-/// Collecting commands takes their submitter's lock, so a growing run is left alone for this long.
-const GROWTH_INTERVAL: Duration = Duration::from_micros(2);
 
 /// What became of the front of the backlog.
 pub(super) enum Sent {
@@ -69,17 +61,9 @@ pub(super) struct Batcher {
     underway: Option<Underway>,
     /// Whether the host may be waiting for all the work so far.
     is_at_rest: bool,
-    growth: Option<Growth>,
+    growth: Growth,
     /// When it last started on an idle device.
     started: Option<Instant>,
-}
-
-/// The backlog, while it is left to grow.
-#[derive(Clone, Copy)]
-struct Growth {
-    len: usize,
-    began: Instant,
-    last_grew: Instant,
 }
 
 impl Batcher {
@@ -99,7 +83,7 @@ impl Batcher {
     }
 
     pub(super) fn has_just_grown(&self) -> bool {
-        self.growth.is_some_and(|growth| growth.last_grew.elapsed() < GROWTH_INTERVAL)
+        self.growth.has_just_grown()
     }
 
     /// When the call thread was given the batch that it has.
@@ -128,7 +112,7 @@ impl Batcher {
         let Some(plan) = self.plan(backlog, flight, is_cold) else {
             return Ok(Sent::Growing);
         };
-        self.growth = None;
+        self.growth.end();
         let nodes = || backlog.chain(plan.commands, None);
         self.underway = Some(match plan.route {
             Route::Alone => return Ok(self.alone(plan, backlog, flight)),
@@ -160,8 +144,10 @@ impl Batcher {
             }
             Route::Capture(sequence) => {
                 let graphs = self.captured_graphs(sequence, flight);
-                if graphs.reuse(backlog, plan.commands, flight) {
-                    return Ok(self.reused(plan, backlog, flight));
+                match graphs.reuse(backlog, plan.commands, flight) {
+                    Ok(true) => return Ok(self.reused(plan, backlog, flight)),
+                    Ok(false) => {}
+                    Err(error) => count_refused_capture(plan.commands, &error, flight),
                 }
                 let batch = CallBatch::start(backlog, plan.commands, Some(graphs), flight)?;
                 Underway::Calls(batch, plan)
@@ -218,18 +204,17 @@ impl Batcher {
         let (lane, issued) = (flight.lane(), flight.issued());
         let fence = backlog.fences.next(issued + LONGEST as u64);
         let fence = fence.map(|number| (number.saturating_sub(issued) as usize, BatchEnd::Fence));
-        let may_grow = self.may_grow(backlog, flight);
+        let may_grow = self.growth.may_go_on(backlog, &self.rhythm, flight);
         // The quickest way through for one command, unless it is a burst that may have a chain.
-        let is_alone = match self.rhythm.burst() {
-            Some(1) => is_cold,
-            _ => !may_grow,
-        };
+        let is_lone = self.rhythm.burst() == Some(1);
+        let is_alone =
+            if is_lone { is_cold || backlog.commands[0].as_launch().is_none() } else { !may_grow };
         if backlog.commands.len() == 1 && is_alone {
             let is_work = backlog.commands[0].op.effect().is_work();
             let end = fence.map_or(BatchEnd::QueueEmpty, |(_, cause)| cause);
             return Some(Plan::alone(is_work.then_some(end)));
         }
-        backlog.survey(flight);
+        backlog.survey(flight, !is_lone);
         self.rhythm.limit_time_to(flight.pace().longest(), flight.pace().longest_in_step());
         let has_dense_fences = fence.is_some_and(|(commands, _)| commands <= 2)
             && flight.pace().longest() >= FENCED_LENGTH
@@ -245,28 +230,6 @@ impl Batcher {
             branches: &|commands| backlog.branches(commands, lane),
         };
         plan::plan(&queue, &self.rhythm, &self.shapes)
-    }
-
-    /// Without waiting for more, a server that keeps up with its submitter would only see short runs.
-    fn may_grow(&mut self, backlog: &Backlog, flight: &Flight) -> bool {
-        let (len, enough) =
-            (backlog.commands.len(), if self.rhythm.repeats() { 1 } else { BUSY_LOAD });
-        let can_wait = flight.load_behind_oldest() >= enough;
-        if !(can_wait || self.rhythm.expects_more()) || len >= LONGEST || !backlog.fences.is_empty()
-        {
-            self.growth = None;
-            return false;
-        }
-        let now = Instant::now();
-        let growth = self.growth.get_or_insert(Growth { len, began: now, last_grew: now });
-        if growth.len != len {
-            (growth.len, growth.last_grew) = (len, now);
-        }
-        let (silence, waited) = (now - growth.last_grew, now - growth.began);
-        match flight.lane().calls.has_keys() {
-            true => silence < PATIENCE,
-            false => silence < SILENCE && (can_wait || waited < PATIENCE),
-        }
     }
 
     fn send_chain(
@@ -339,8 +302,7 @@ impl Batcher {
         }
         // A closure's own error is no fault of the driver's.
         if let (Some(error), None) = (&ran.refusal, &ran.failure) {
-            counters.refused_batches.fetch_add(1, Relaxed);
-            report::capture_refused(plan.commands, error);
+            count_refused_capture(plan.commands, error, flight);
         }
         Sent::Batch(ran.commands, ran.failure)
     }
@@ -387,6 +349,11 @@ impl Batcher {
         self.shapes.pause();
         Ok(())
     }
+}
+
+fn count_refused_capture(commands: usize, error: &Error, flight: &Flight) {
+    flight.lane().server.counters.refused_batches.fetch_add(1, Relaxed);
+    report::capture_refused(commands, error);
 }
 
 /// Has a helper build a chain for the first few commands.

@@ -2,7 +2,6 @@
 
 use std::any::TypeId;
 use std::hash::BuildHasher;
-use std::mem::needs_drop;
 use std::ops::Range;
 
 use rustc_hash::FxBuildHasher;
@@ -18,8 +17,6 @@ pub(crate) struct CallKey {
     closure: TypeId,
     bytes: SmallVec<[u8; 32]>,
     buffers: SmallVec<[Range<u64>; 4]>,
-    /// Whether dropping the closure runs code of the caller's.
-    pub(crate) has_destructor: bool,
 }
 
 impl CallKey {
@@ -28,7 +25,7 @@ impl CallKey {
         let (closure, bytes) = (TypeId::of::<F>(), SmallVec::from_slice(bytes));
         let buffers: SmallVec<_> = buffers.map(|buffer| buffer.range()).collect();
         let digest = FxBuildHasher.hash_one((closure, &bytes, &buffers));
-        Self { digest, closure, bytes, buffers, has_destructor: needs_drop::<F>() }
+        Self { digest, closure, bytes, buffers }
     }
 
     pub(super) fn declares(&self, address: DevicePtr) -> bool {

@@ -108,13 +108,18 @@ impl Contents {
 
 impl CapturedGraphs {
     /// Launches a graph that already holds the calls of the first `commands`, and returns whether
-    /// it did. If not, nothing has been queued.
-    pub(super) fn reuse(&self, backlog: &Backlog, commands: usize, flight: &mut Flight) -> bool {
+    /// there was one. After an error, nothing has been queued.
+    pub(super) fn reuse(
+        &self,
+        backlog: &Backlog,
+        commands: usize,
+        flight: &mut Flight,
+    ) -> Result<bool> {
         let graphs = &mut lock(&self.0).graphs;
         let serves = |kept: &CapturedGraph| {
             kept.contents.as_ref().is_some_and(|contents| contents.serve(backlog, commands))
         };
-        let Some(index) = graphs.iter().rposition(serves) else { return false };
+        let Some(index) = graphs.iter().rposition(serves) else { return Ok(false) };
         let mut kept = graphs.remove(index);
         let CapturedGraph { graph, contents, .. } = &mut kept;
         let sent = (contents.iter_mut().try_for_each(|it| it.rewrite(graph, backlog)))
@@ -124,7 +129,7 @@ impl CapturedGraphs {
             // Its nodes are in an unknown state, and an earlier launch of it may be in flight.
             Err(_) => flight.keep(kept),
         }
-        sent.is_ok()
+        sent.map(|()| true)
     }
 
     /// Launches a graph of the capture, and returns whether its shape was known. Graphs that it has
@@ -137,9 +142,11 @@ impl CapturedGraphs {
         unused: &mut Vec<CapturedGraph>,
     ) -> Result<bool> {
         let kept = &mut *lock(&self.0);
-        // Updating would only replace it again and again.
-        let has_come_back = kept.graphs.len() < MOST_GRAPHS
-            && contents.as_ref().is_some_and(|it| kept.replaced.contains(&it.digest()));
+        // Work that has come back gets a graph of its own, or updates would replace it again and again.
+        let digest =
+            contents.as_ref().filter(|_| kept.graphs.len() < MOST_GRAPHS).map(Contents::digest);
+        let replaced = kept.replaced.iter().position(|replaced| Some(*replaced) == digest);
+        let has_come_back = replaced.and_then(|index| kept.replaced.remove(index)).is_some();
         let updated = if has_come_back { None } else { kept.update(&capture, unused) };
         let has_fitted = has_come_back || updated.is_some();
         let mut next = match updated {

@@ -9,6 +9,7 @@ mod captured;
 mod errands;
 mod failure;
 mod fenced;
+mod growth;
 mod issuer;
 mod job;
 mod kernels;
