@@ -19,7 +19,7 @@ use streamfence_core::backend::{
 
 use crate::api::Api;
 use crate::device::Context;
-use crate::graph::{Graph, launch_node};
+use crate::graph::Graph;
 use crate::status::Status;
 
 // Values of `CUgraphNodeType`, which a newer driver may have more of.
@@ -108,7 +108,7 @@ impl Capture {
 }
 
 impl Shape {
-    fn kernel(&self, node: usize) -> Option<RawKernel> {
+    pub(crate) fn kernel(&self, node: usize) -> Option<RawKernel> {
         match self.nodes.get(node)? {
             Node::Kernel { function: [function, _], .. } => Some(RawKernel(*function as u64)),
             Node::Other(_) => None,
@@ -207,18 +207,8 @@ unsafe impl Captures for Context {
         node: usize,
         launch: Launch<'_>,
     ) -> Result<()> {
-        // SAFETY: the graph is live, and so is the capture that its nodes are of. The driver copies
-        // the arguments.
-        self.with(|api| unsafe {
-            let Graph { executable, nodes, shape, .. } = &*graph.as_ptr();
-            if shape.kernel(node) != Some(launch.kernel) {
-                return Err(Status::OTHER_NODE);
-            }
-            launch.args.with_pointers(|args| {
-                let launch = launch_node(launch, args);
-                api.cuGraphExecKernelNodeSetParams_v2(*executable, nodes[node].raw, &launch)
-            })
-        })
+        // SAFETY: the graph is live, and so is the capture that its nodes are of.
+        self.with(|api| unsafe { (*graph.as_ptr::<Graph>()).rewrite(api, node, launch) })
     }
 
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()> {

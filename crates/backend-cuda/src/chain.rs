@@ -7,6 +7,7 @@ use streamfence_core::backend::{
 };
 
 use crate::device::Context;
+use crate::graph::Graph;
 
 // SAFETY: each node depends on the one before, or on those that the caller names.
 unsafe impl Chains for Context {
@@ -40,8 +41,24 @@ unsafe impl Chains for Context {
     }
 
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
-        // SAFETY: the chain is a live graph of kernels.
-        unsafe { self.update_node(RawGraph(chain.0), node, Work::Launch(launch)) }
+        // SAFETY: the caller's promise.
+        unsafe { self.rewrite_nodes(chain, &mut [(node, launch)].into_iter()) }
+    }
+
+    /// A thread of the application's makes four more calls each time that it enters the context.
+    unsafe fn rewrite_nodes(
+        &self,
+        chain: RawChain,
+        nodes: &mut dyn Iterator<Item = (usize, Launch<'_>)>,
+    ) -> Result<()> {
+        // SAFETY: the chain is a live graph of kernels, and the caller's launches are valid.
+        self.with(|api| unsafe {
+            let graph: &mut Graph = &mut *chain.as_ptr();
+            for (node, launch) in nodes {
+                graph.rewrite(api, node, launch)?;
+            }
+            Ok(())
+        })
     }
 
     unsafe fn launch_chain(&self, stream: RawStream, chain: RawChain) -> Result<()> {

@@ -27,7 +27,7 @@ pub(crate) struct Graph {
     /// Null if it was made from a capture, which then gave it its shape and its nodes.
     template: CUgraph,
     pub(crate) shape: Shape,
-    pub(crate) nodes: Vec<Node>,
+    nodes: Vec<Node>,
     kernels: Kernels,
     pub(crate) executable: CUgraphExec,
 }
@@ -43,10 +43,33 @@ impl Graph {
         let graph = Self { template: ptr::null_mut(), shape, nodes, kernels, executable };
         RawGraph::from_ptr(Box::into_raw(Box::new(graph)))
     }
+
+    /// The launch's kernel must be live.
+    #[inline]
+    pub(crate) unsafe fn rewrite(
+        &mut self,
+        api: &Api,
+        node: usize,
+        launch: Launch<'_>,
+    ) -> Result<(), Status> {
+        let Self { template, shape, nodes, kernels, executable } = self;
+        // SAFETY: the caller's promise, and the driver copies the arguments.
+        unsafe {
+            if !template.is_null() {
+                nodes[node].admit(api, kernels, launch)?;
+            } else if shape.kernel(node) != Some(launch.kernel) {
+                return Err(Status::OTHER_NODE);
+            }
+            launch.args.with_pointers(|args| {
+                let launch = launch_node(launch, args);
+                api.cuGraphExecKernelNodeSetParams_v2(*executable, nodes[node].raw, &launch)
+            })
+        }
+    }
 }
 
-pub(crate) struct Node {
-    pub(crate) raw: CUgraphNode,
+struct Node {
+    raw: CUgraphNode,
     /// The kernel that it holds, and what it keeps of the first one that it held.
     launch: Option<(RawKernel, Sticky)>,
 }
@@ -119,7 +142,7 @@ impl Node {
 }
 
 #[inline]
-pub(crate) fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
+fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
     let (grid, block) = (launch.config.grid, launch.config.block);
     CUDA_KERNEL_NODE_PARAMS {
         func: launch.kernel.as_ptr(),
@@ -298,15 +321,10 @@ unsafe impl Graphs for Context {
     unsafe fn update_node(&self, graph: RawGraph, node: usize, work: Work<'_>) -> Result<()> {
         // SAFETY: the caller's graph and work are valid, and the driver copies the parameters.
         self.with(|api| unsafe {
-            let Graph { executable, nodes, kernels, .. } = &mut *graph.as_ptr();
-            if let Work::Launch(launch) = work {
-                nodes[node].admit(api, kernels, launch)?;
-            }
-            let (graph, node) = (*executable, nodes[node].raw);
+            let whole: &mut Graph = &mut *graph.as_ptr();
+            let (index, graph, node) = (node, whole.executable, whole.nodes[node].raw);
             match work {
-                Work::Launch(launch) => launch.args.with_pointers(|args| {
-                    api.cuGraphExecKernelNodeSetParams_v2(graph, node, &launch_node(launch, args))
-                }),
+                Work::Launch(launch) => whole.rewrite(api, index, launch),
                 Work::Copy { to, from, bytes } => api.cuGraphExecMemcpyNodeSetParams(
                     graph,
                     node,

@@ -27,7 +27,9 @@ pub(super) struct Blas {
     /// There is none if the environment has changed that.
     workspace_bytes: Option<usize>,
     known: Mutex<Known>,
-    own: [OnceLock<Option<Own>>; MOST_QUEUING],
+    workspaces: [OnceLock<Option<Workspace>>; MOST_QUEUING],
+    /// Each takes tens of MiB, so a queue gets one only for a product that cannot be replayed.
+    handles: [OnceLock<Option<Handle>>; MOST_QUEUING],
     /// By product, with its `alpha`.
     pub(super) replays: [Mutex<Replays<(Product, u32)>>; MOST_QUEUING],
     /// A handle and its stream, on which products are captured. Null until first needed.
@@ -42,11 +44,10 @@ struct Known {
     types: FxHashSet<[c_int; 4]>,
 }
 
-/// A handle of ours. It needs a workspace, since a capture that allocates cannot be batched.
+/// A queue's products need one, since a capture that allocates cannot be batched.
 #[derive(Clone, Copy)]
-struct Own {
-    handle: Handle,
-    workspace: u64,
+struct Workspace {
+    address: u64,
     bytes: usize,
 }
 
@@ -76,8 +77,15 @@ impl Blas {
         if !is_default {
             crate::say("matrix products are not queued, since CUBLAS_WORKSPACE_CONFIG is set");
         }
-        let (known, own, replays, recorder) = Default::default();
-        Self { workspace_bytes: is_default.then_some(bytes), known, own, replays, recorder }
+        let (known, workspaces, handles, replays, recorder) = Default::default();
+        Self {
+            workspace_bytes: is_default.then_some(bytes),
+            known,
+            workspaces,
+            handles,
+            replays,
+            recorder,
+        }
     }
 
     /// The handle's products go directly from now on.
@@ -92,22 +100,23 @@ impl Blas {
         known.streams.get(&handle)?.filter(|_| may_queue && self.workspace_bytes.is_some())
     }
 
-    unsafe fn own(&self, queue: usize) -> Option<Own> {
-        *self.own[queue].get_or_init(|| {
-            let mut own = Own { handle: 0, workspace: 0, bytes: self.workspace_bytes? };
-            if real!(cuMemAlloc_v2(&raw mut own.workspace, own.bytes)) != SUCCESS {
-                return None;
-            }
-            if real!(cublasCreate_v2(&raw mut own.handle)) != SUCCESS {
-                real!(cuMemFree_v2(own.workspace));
-                return None;
-            }
-            Some(own)
+    unsafe fn workspace(&self, queue: usize) -> Option<Workspace> {
+        *self.workspaces[queue].get_or_init(|| {
+            let (mut address, bytes) = (0u64, self.workspace_bytes?);
+            let status = real!(cuMemAlloc_v2(&raw mut address, bytes));
+            (status == SUCCESS).then_some(Workspace { address, bytes })
+        })
+    }
+
+    unsafe fn handle(&self, queue: usize) -> Option<Handle> {
+        *self.handles[queue].get_or_init(|| {
+            let mut handle: Handle = 0;
+            (real!(cublasCreate_v2(&raw mut handle)) == SUCCESS).then_some(handle)
         })
     }
 }
 
-impl Own {
+impl Workspace {
     /// The launches of a product that uses this workspace.
     unsafe fn capture(
         self,
@@ -124,20 +133,21 @@ impl Own {
             ok(real!(cublasCreate_v2(&raw mut *handle)), NO_HANDLE)?;
         }
         ok(real!(cublasSetStream_v2(*handle, *stream)), NO_HANDLE)?;
-        ok(real!(cublasSetWorkspace_v2(*handle, self.workspace, self.bytes)), NO_HANDLE)?;
+        ok(real!(cublasSetWorkspace_v2(*handle, self.address, self.bytes)), NO_HANDLE)?;
         session.capture(*stream, || run(*handle))
     }
 
     /// Gives the handle, which is bound to the call's stream the first time.
-    unsafe fn bound(self, call: &mut NativeCall<'_>) -> Result<Handle, BoxError> {
+    unsafe fn bind(self, handle: Handle, call: &mut NativeCall<'_>) -> Result<Handle, BoxError> {
+        struct Bound(Handle);
         let stream = call.stream().ok_or("the device has no native stream")?.0;
         let bind = || {
             // In this order, since a new stream resets the workspace.
-            check("cublasSetStream", real!(cublasSetStream_v2(self.handle, stream)))?;
-            let status = real!(cublasSetWorkspace_v2(self.handle, self.workspace, self.bytes));
-            check("cublasSetWorkspace", status).map(|()| self)
+            check("cublasSetStream", real!(cublasSetStream_v2(handle, stream)))?;
+            let status = real!(cublasSetWorkspace_v2(handle, self.address, self.bytes));
+            check("cublasSetWorkspace", status).map(|()| Bound(handle))
         };
-        Ok(call.state(bind)?.handle)
+        Ok(call.state(bind)?.0)
     }
 }
 
@@ -217,7 +227,7 @@ unsafe fn multiply(handle: Handle, product: Product, scalars: [*const u8; 2]) ->
         return status;
     };
     let prepare = |queue| {
-        let own = blas.own(queue)?;
+        let workspace = blas.workspace(queue)?;
         let [alpha, beta] = scalars.map(|scalar| {
             let mut value = 0u32;
             (&raw mut value).cast::<u8>().copy_from(scalar, bytes);
@@ -226,10 +236,17 @@ unsafe fn multiply(handle: Handle, product: Product, scalars: [*const u8; 2]) ->
         let run =
             move |handle| product.run(handle, (&raw const alpha).cast(), (&raw const beta).cast());
         // With no `beta` it overwrites its result, so it can start again after a refused launch.
-        let find =
-            || lock(&blas.replays[queue]).find((product, alpha), || own.capture(session, run));
+        let find = || {
+            lock(&blas.replays[queue]).find((product, alpha), || workspace.capture(session, run))
+        };
         let launches = if beta == 0 { find() } else { None };
-        Some((move |call: &mut NativeCall<'_>| check(PRODUCT, run(own.bound(call)?)), launches))
+        let make_call = move || {
+            let handle = blas.handle(queue)?;
+            Some(move |call: &mut NativeCall<'_>| {
+                check(PRODUCT, run(workspace.bind(handle, call)?))
+            })
+        };
+        Some((make_call, launches))
     };
     translator.call(PRODUCT, stream, product.matrices.map(|matrix| matrix.address), prepare, direct)
 }

@@ -55,26 +55,27 @@ impl Translator {
     }
 
     /// Queues a library's call on memory at these addresses. `prepare` gets the number of the
-    /// queue, which is below `MOST_QUEUING`, and gives the call unless it has to go directly. It
-    /// may also give launches, which then take the call's place.
+    /// queue, which is below `MOST_QUEUING`. It may give launches that take the call's place, and
+    /// gives a way to make the call for when they cannot. With neither, the call goes directly.
     ///
     /// # Safety
     ///
     /// As for [`Stream::native_batched`]. The launches do what the call does, and it does no harm
     /// to make the call after some of them.
-    pub(crate) unsafe fn call<C>(
+    pub(crate) unsafe fn call<M, C>(
         &self,
         name: &'static str,
         stream: Handle,
         addresses: impl IntoIterator<Item = u64>,
-        prepare: impl FnOnce(usize) -> Option<(C, Option<Arc<[Launch]>>)>,
+        prepare: impl FnOnce(usize) -> Option<(M, Option<Arc<[Launch]>>)>,
         direct: impl FnOnce() -> Status,
     ) -> Status
     where
+        M: FnOnce() -> Option<C>,
         C: Fn(&mut NativeCall<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     {
         let submit = |stream: &Stream, index, freed: &mut Freed| {
-            let (call, launches) = prepare(index)?;
+            let (make_call, launches) = prepare(index)?;
             let launch = |Launch { kernel, config, values }: &Launch| {
                 freed.leave_with(values.iter().map(Vec::as_slice), |args| {
                     // SAFETY: the caller's promise.
@@ -82,6 +83,7 @@ impl Translator {
                 })
             };
             launches.and_then(|launches| launches.iter().try_for_each(launch)).or_else(|| {
+                let call = make_call()?;
                 // SAFETY: the caller's promise.
                 freed.leave_with([], |args| unsafe { stream.native_batched(args, call) }.ok())
             })

@@ -49,6 +49,20 @@ pub unsafe trait Chains: Send + Sync {
     /// as CUDA does a cluster size, this fails.
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()>;
 
+    /// Does [`rewrite_node`](Self::rewrite_node) for each. Override it if entering the driver has a
+    /// cost of its own.
+    unsafe fn rewrite_nodes(
+        &self,
+        chain: RawChain,
+        nodes: &mut dyn Iterator<Item = (usize, Launch<'_>)>,
+    ) -> Result<()> {
+        for (node, launch) in nodes {
+            // SAFETY: the caller's chain and launches are valid.
+            unsafe { self.rewrite_node(chain, node, launch) }?;
+        }
+        Ok(())
+    }
+
     /// Queues the whole chain.
     unsafe fn launch_chain(&self, stream: RawStream, chain: RawChain) -> Result<()>;
 

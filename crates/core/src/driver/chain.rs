@@ -61,16 +61,12 @@ impl Chain {
     ///
     /// Nodes that stay as they are cost nothing, here or on the device.
     pub(crate) fn rewrite<'a>(&mut self, launches: impl Iterator<Item = Launch<'a>>) -> Result<()> {
-        self.driver.call(|backend| {
-            let chains = chains(backend)?;
-            for (node, (launch, held)) in launches.zip(&mut self.nodes).enumerate() {
-                if held.replace(&launch) {
-                    // SAFETY: the owner is alive, and the launch is as for `NativeStream::launch`.
-                    unsafe { chains.rewrite_node(self.raw, node, launch) }?;
-                }
-            }
-            Ok(())
-        })
+        let pairs = launches.zip(&mut self.nodes).enumerate();
+        let mut changed = pairs
+            .filter_map(|(node, (launch, held))| held.replace(&launch).then_some((node, launch)));
+        // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
+        self.driver
+            .call(|backend| unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) })
     }
 
     pub(crate) fn launch(&mut self, stream: &NativeStream) -> Result<()> {

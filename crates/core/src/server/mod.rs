@@ -159,6 +159,11 @@ impl Server {
         self.registry.check()
     }
 
+    #[inline]
+    pub(crate) fn has_batched_transfers(&self) -> bool {
+        self.counters.batched_transfers.load(std::sync::atomic::Ordering::Relaxed) > 0
+    }
+
     pub(crate) fn open_lane(self: &Arc<Self>, options: StreamOptions) -> Result<Arc<Lane>> {
         self.health()?;
         let stream = NativeStream::new(&self.driver, &options)?;

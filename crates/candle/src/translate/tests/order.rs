@@ -120,7 +120,7 @@ fn a_library_call_runs_in_its_place_or_goes_directly() {
                 "library",
                 PER_THREAD,
                 [word],
-                |_| is_prepared.then_some((call, None)),
+                |_| Some((move || is_prepared.then_some(call), None)),
                 direct,
             )
         };
@@ -145,7 +145,7 @@ fn a_library_calls_launches_take_its_place_unless_one_is_refused() {
     };
     let refused = launch(LaunchConfig::new([1; 3], [1 << 20, 1, 1]), 9);
     for launches in [vec![launch(ONE, 2), launch(ONE, 3)], vec![refused]] {
-        let prepare = |_| Some((call, Some(launches.into())));
+        let prepare = |_| Some((move || Some(call), Some(launches.into())));
         // SAFETY: the arguments match, and on the CPU the call does the work itself.
         unsafe { rig.translator.call("library", PER_THREAD, [word], prepare, || unreachable!()) };
     }

@@ -10,7 +10,7 @@ use crate::handles::buffer::Access;
 use crate::memory::{Budget, CHUNK, Mode, Permit};
 use crate::server::commands::download::ReadPinned;
 use crate::server::commands::upload::{
-    Chunk, Feed, Upload, WINDOW, WritePinned, bytes_of, chunk_size,
+    Chunk, Feed, TINY, Upload, WINDOW, WritePinned, bytes_of, chunk_size,
 };
 use crate::util::error::Site;
 use crate::util::sync::Mutex;
@@ -137,6 +137,9 @@ impl Stream {
             return Err(Error::new(ErrorKind::QueueFull, message));
         }
         let room = lane.staged.acquire(window, self.blocks)?;
+        if data.len() <= TINY.min(window) && lane.server.has_batched_transfers() {
+            return self.submit(Upload::tiny(data, room), site, &mut [to]);
+        }
         let size = if window < data.len() { chunk_size(window) } else { CHUNK };
         if data.len() <= size {
             let upload = Upload::whole(self.stage(data, Some(room))?);

@@ -19,6 +19,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The staging that an upload cycles through if it cannot all be staged.
 pub(crate) const WINDOW: usize = 16 * CHUNK;
+/// Up to this size, the pinned pool's lock would be most of an upload's cost.
+pub(crate) const TINY: usize = 256;
 /// Waking a helper pays only if it has this much to copy.
 const BYTES_PER_THREAD: usize = 2 * CHUNK;
 
@@ -133,6 +135,8 @@ pub(crate) struct Upload {
 
 enum Supply {
     Whole(Option<Chunk>),
+    /// It will probably join a batch as a kernel's argument, and so is staged only if it goes alone.
+    Tiny(Box<[u8]>, Option<Permit>),
     /// The submitter is staging it, within a window of its own.
     Submitter(Arc<Feed>),
     /// Staged only when its turn comes, so that a backlog of these pins nothing.
@@ -144,6 +148,10 @@ enum Supply {
 impl Upload {
     pub(crate) fn whole(chunk: Chunk) -> Self {
         Self { sent: 0, supply: Supply::Whole(Some(chunk)) }
+    }
+
+    pub(crate) fn tiny(data: &[u8], room: Permit) -> Self {
+        Self { sent: 0, supply: Supply::Tiny(data.into(), Some(room)) }
     }
 
     pub(crate) fn fed(feed: &Arc<Feed>) -> Self {
@@ -162,6 +170,13 @@ impl Upload {
     ) -> Option<Result<Chunk>> {
         let data = match &mut self.supply {
             Supply::Whole(chunk) => return chunk.take().map(Ok),
+            Supply::Tiny(data, room) => {
+                if let Some(staged) = lane.server.staging.try_take(bytes) {
+                    return Some(Ok(Chunk::new(staged, data, 0, room.take())));
+                }
+                *self = Self::owned(data.to_vec());
+                return self.next_chunk(bytes, lane, window);
+            }
             Supply::Submitter(feed) | Supply::Helpers(feed) => {
                 return feed.chunks.lock().as_mut()?.pop_front();
             }
@@ -199,7 +214,8 @@ impl Drop for Upload {
 
 impl Action for Upload {
     fn effect(&self) -> Effect {
-        if matches!(self.supply, Supply::Whole(_)) { Effect::Brief } else { Effect::Involved }
+        let is_here = matches!(self.supply, Supply::Whole(_) | Supply::Tiny(..));
+        if is_here { Effect::Brief } else { Effect::Involved }
     }
 
     fn perform(&mut self, on: &mut Performer<'_>, operands: &Operands) -> Result<Outcome> {
@@ -218,6 +234,7 @@ impl Action for Upload {
     fn part(&mut self, server: &Server, operands: &Operands) -> Part {
         let bytes = match &mut self.supply {
             Supply::Whole(chunk) => chunk.as_mut().map(Chunk::bytes),
+            Supply::Tiny(data, _) => Some(&**data),
             Supply::Owned(data) => data.get().map(|data| data.bytes()),
             Supply::Submitter(_) | Supply::Helpers(_) => None,
         };

@@ -11,12 +11,11 @@ use crate::server::plan::{LONGEST, Rhythm};
 const BUSY_LOAD: usize = 32;
 /// A submitter that has been silent this long has probably finished its run.
 const SILENCE: Duration = Duration::from_micros(10);
-/// A batch that has come before is so much cheaper than its pieces that an idle device waits this
-/// long for the rest of it.
-const PATIENCE: Duration = Duration::from_micros(30);
-/// In pieces, a batch of keyed calls runs their closures, and costs about this much for each command.
-/// So it is worth the wait while its submitter is quicker than that.
-const UNBATCHED_CALL: Duration = Duration::from_micros(5);
+/// The same, where more is expected. A framework may pause for a library's call.
+const LONG_SILENCE: Duration = Duration::from_micros(50);
+/// A run that is cut short goes in odd pieces, which cost the host up to this much for each command.
+/// So even an idle device waits for the rest of it, while the submitter is quicker than that.
+const COST_IN_PIECES: Duration = Duration::from_micros(4);
 /// Collecting commands takes their submitter's lock, so a growing run is left alone for this long.
 const INTERVAL: Duration = Duration::from_micros(2);
 
@@ -46,8 +45,9 @@ impl Growth {
         flight: &Flight,
     ) -> bool {
         let (len, enough) = (backlog.commands.len(), if rhythm.repeats() { 1 } else { BUSY_LOAD });
-        let is_busy = flight.load_behind_oldest() >= enough;
-        if !(is_busy || rhythm.expects_more()) || len >= LONGEST || !backlog.fences.is_empty() {
+        let (is_busy, is_expected) =
+            (flight.load_behind_oldest() >= enough, rhythm.expects_more(len));
+        if !(is_busy || is_expected) || len >= LONGEST || !backlog.fences.is_empty() {
             self.end();
             return false;
         }
@@ -56,10 +56,8 @@ impl Growth {
         if growing.len != len {
             (growing.len, growing.last_grew) = (len, now);
         }
-        let (silence, patience) = match flight.lane().calls.has_keys() {
-            true => (PATIENCE, PATIENCE + UNBATCHED_CALL * len as u32),
-            false => (SILENCE, PATIENCE),
-        };
-        now - growing.last_grew < silence && (is_busy || now - growing.began < patience)
+        let is_worth_it =
+            is_busy || now - growing.began < LONG_SILENCE + COST_IN_PIECES * len as u32;
+        is_worth_it && now - growing.last_grew < if is_expected { LONG_SILENCE } else { SILENCE }
     }
 }

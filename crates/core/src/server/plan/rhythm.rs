@@ -27,8 +27,8 @@ const HEAD_START: usize = 2;
 pub(crate) struct Rhythm {
     period: Period,
     position: usize,
-    /// The commands between the last two starts, and whether as many came before.
-    last_round: (usize, bool),
+    /// The commands between the last two starts, and between the two before.
+    last_rounds: [usize; 2],
     round: usize,
     was_long_loop: bool,
     /// Whether the last batch ended where it would end again.
@@ -44,7 +44,7 @@ impl Default for Rhythm {
         Self {
             period,
             position: 0,
-            last_round: (0, false),
+            last_rounds: [0; 2],
             round: 0,
             was_long_loop: false,
             is_at_cut: true,
@@ -60,8 +60,7 @@ impl Rhythm {
         self.was_long_loop =
             self.period.length().is_some_and(|period| self.round > MOST_LAYERS * period);
         self.period.clear();
-        self.last_round =
-            (self.round, self.round == self.last_round.0 && self.round <= LONGEST_PERIOD);
+        self.last_rounds = [self.round, self.last_rounds[0]];
         self.round = 0;
         let started = self.start().last().map_or(0, |(position, _)| *position);
         (self.position, self.is_at_cut) = (if is_device_idle { 0 } else { started }, true);
@@ -94,17 +93,24 @@ impl Rhythm {
     /// Whether this round has just begun, and is likely to begin with a batch that has come before.
     /// That reaches the device sooner than its commands would one by one, even if there is only one.
     fn expects_first_batch(&self) -> bool {
-        self.round == 0 && self.expects_more()
+        self.round == 0 && self.is_in_known_round()
     }
 
-    /// Whether the last two rounds were alike, and this one has not got as far as they did.
-    pub(crate) fn expects_more(&self) -> bool {
-        matches!(self.last_round, (commands, true) if self.round < commands)
+    /// Whether this round, with what is queued, has not got as far as one of the last two did.
+    pub(crate) fn expects_more(&self, queued: usize) -> bool {
+        self.last_rounds.iter().any(|commands| self.round + queued < *commands)
+    }
+
+    /// Whether the last two rounds were alike, and this one may be too.
+    fn is_in_known_round(&self) -> bool {
+        let [last, earlier] = self.last_rounds;
+        last == earlier && last <= LONGEST_PERIOD && self.round < last
     }
 
     /// The length of the round that begins here, if the last two were alike and short.
     pub(crate) fn burst(&self) -> Option<usize> {
-        Some(self.last_round.0).filter(|commands| self.expects_first_batch() && *commands <= BURST)
+        Some(self.last_rounds[0])
+            .filter(|commands| self.expects_first_batch() && *commands <= BURST)
     }
 
     pub(crate) fn repeats(&self) -> bool {
@@ -123,7 +129,7 @@ impl Rhythm {
     /// a chain that keeps its place in the step keeps most of its arguments too.
     pub(super) fn place(&self) -> usize {
         match self.period.length() {
-            _ if self.expects_more() && !self.was_long_loop => self.round,
+            _ if self.is_in_known_round() && !self.was_long_loop => self.round,
             Some(period) if period > LONGEST => self.position % period,
             _ => 0,
         }
@@ -198,6 +204,16 @@ mod tests {
         let mut begun = after_rounds(&[8, 8]);
         send(&mut begun, [0]);
         assert!(!begun.expects_first_batch());
+    }
+
+    #[test]
+    fn more_is_expected_until_a_round_is_as_long_as_the_last_two() {
+        let expects = |sent| {
+            let mut rhythm = after_rounds(&[90, 20, 3]);
+            send(&mut rhythm, 0..sent);
+            rhythm.expects_more(2)
+        };
+        assert_eq!([0, 17, 18].map(expects), [true, true, false]);
     }
 
     #[test]
