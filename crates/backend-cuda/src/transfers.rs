@@ -11,9 +11,6 @@ use streamfence_core::{LaunchConfig, Result};
 
 use crate::{CudaBackend, module, second_form};
 
-pub(crate) const NAMES: [&str; 5] =
-    ["fill_units", "copy_units", "write_small", "write_medium", "write_large"];
-
 #[derive(Debug)]
 pub(crate) struct Kernels {
     transfers: Transfers,
@@ -80,5 +77,5 @@ unsafe fn second_forms(
             second_form::offer(device.index, &ptx, name),
         ))
     };
-    NAMES.into_iter().map(pair).collect()
+    Transfers::NAMES.into_iter().map(pair).collect()
 }

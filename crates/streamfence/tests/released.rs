@@ -176,6 +176,47 @@ optional! {
     }
 }
 
+/// What 0.2.0 added.
+mod second_release {
+    use streamfence::backend::{
+        Captures, Inspection, KernelHandle, Occupancy, PackedArgs, RawCapture, Rewritable,
+        Transfer, TransferKernels,
+    };
+
+    use super::*;
+
+    optional! {
+        Captures {
+            unsafe fn begin_capture(RawStream) -> Result<()>;
+            unsafe fn end_capture(RawStream) -> Result<RawCapture>;
+            unsafe fn instantiate(RawCapture) -> Result<RawGraph>;
+            unsafe fn update_from(RawGraph, RawCapture) -> Result<bool>;
+            unsafe fn rewritable(RawCapture, &[RawKernel]) -> Option<Rewritable>;
+            unsafe fn rewrite_launch(RawGraph, usize, Launch<'_>) -> Result<()>;
+            unsafe fn destroy_capture(RawCapture) -> Result<()>;
+        }
+        Inspection {
+            unsafe fn kernel_symbols(RawModule) -> Result<Vec<String>>;
+            unsafe fn find_global(RawModule, &str) -> Result<Option<(DevicePtr, usize)>>;
+            unsafe fn occupancy(RawKernel, LaunchConfig) -> Result<Occupancy>;
+        }
+        TransferKernels {
+            fn as_launch(Transfer<'_>, &mut PackedArgs) -> Option<(RawKernel, LaunchConfig)>;
+        }
+    }
+
+    #[expect(dead_code, reason = "it only has to compile")]
+    fn literals(to: DevicePtr, from: DevicePtr, pattern: Pattern, host: NonNull<u8>) {
+        let _ = (KernelHandle(0), Work::Captured(RawCapture(0)));
+        let _ = [
+            Transfer::Write { to, bytes: &[] },
+            Transfer::Fill { to, pattern, count: 0 },
+            Transfer::Copy(Copy2d::new((to, 0), (from, 0), 0, 0)),
+            Transfer::Read { to: host, from, bytes: 0 },
+        ];
+    }
+}
+
 /// Literals and patterns that name every field. Each released enum is `non_exhaustive`, but its
 /// variants are not.
 #[expect(dead_code, reason = "it only has to compile")]

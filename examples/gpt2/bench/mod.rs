@@ -4,15 +4,16 @@
 //! turns, so that a change in the machine's speed affects all alike.
 
 mod driver;
-mod overlap;
 pub mod plan;
 mod profile;
 mod server;
+#[path = "../../../benches/src/settle.rs"]
+mod settle;
 
 use std::io::Write;
 use std::sync::Barrier;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -28,6 +29,8 @@ use server::{Eager, Replayed};
 /// Timed rounds. One more comes first, to warm up.
 const ROUNDS: usize = 3;
 const GRAPH: &str = "explicit graph";
+/// The longest wait for one more kernel to gain its second form.
+const PATIENCE: Duration = Duration::from_secs(2);
 const OVERLAP: &str = "overlap on";
 /// The goal for unfused kernels: the speed of [`OVERLAP`] as a multiple of that of [`GRAPH`].
 const GOAL: f64 = 1.15;
@@ -101,7 +104,11 @@ pub fn run(
         ]);
         if let Some(model) = &overlapping {
             let mut eager = Way::new(OVERLAP, &prompts, |p| Eager::new(model, fuse, p, tokens))?;
-            overlap::warm_up(model.device(), &mut *eager.lanes[0])?;
+            settle::settle(
+                || model.device().stats(),
+                PATIENCE,
+                || eager.lanes[0].decode().map(drop),
+            )?;
             // Recorded after that, when the kernels have their second forms.
             let replayed = |p| Replayed::new(model, fuse, p, tokens);
             ways.extend([eager, Way::new("graph, overlap on", &prompts, replayed)?]);

@@ -178,6 +178,7 @@ fn a_product_that_could_be_fused_is_unfit() {
 fn the_transfer_kernels_are_fit() {
     let text = transfers::ptx_for_overlap();
     let module = Module::parse(&text).unwrap();
-    assert!(module.kernels().map(|(name, _)| name).eq(transfers::NAMES));
-    transfers::NAMES.iter().for_each(|name| _ = rewrite(&module, name).unwrap());
+    let names = streamfence_core::backend::support::Transfers::NAMES;
+    assert!(module.kernels().map(|(name, _)| name).eq(names));
+    names.iter().for_each(|name| _ = rewrite(&module, name).unwrap());
 }

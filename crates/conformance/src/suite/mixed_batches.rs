@@ -9,6 +9,7 @@ scenarios![
     small_transfers_join_batches_and_give_the_same_bytes,
     a_batched_transfer_passes_marks_on_and_clears_them,
     a_refused_chain_leaves_its_transfers_to_go_alone,
+    a_tiny_upload_goes_alone_with_or_without_pinned_memory,
     a_repeated_step_needs_no_more_chains,
     batches_are_counted_by_what_ends_them,
 ];
@@ -124,6 +125,23 @@ fn a_batched_transfer_passes_marks_on_and_clears_them(cx: &Context) -> Outcome {
     assert_holds(&stream, &cleared, &[7; LEN]);
     assert_caused_by(read(&stream, &after), "spoiled");
     assert!(rig.device.stats().batched_transfers > 300, "{:?}", rig.device.stats());
+    Ok(())
+}
+
+fn a_tiny_upload_goes_alone_with_or_without_pinned_memory(cx: &Context) -> Outcome {
+    let rig = open(cx)?;
+    let [stream] = rig.streams();
+    let (mut words, gate) = (stream.alloc::<u32>(2)?, Gate::on_host(&stream)?);
+    (0..200).try_for_each(|value| stream.fill(&mut words, value))?;
+    gate.open();
+    stream.synchronize()?;
+    assert!(rig.device.stats().batched_transfers > 0 && rig.probe.calls(Call::AllocatePinned) == 0);
+    for (place, uploads) in [(0, 1), (1, 2)] {
+        stream.write(&mut words.slice(place..=place)?, &[7 + place as u32])?;
+        stream.synchronize()?;
+        assert_eq!((rig.probe.calls(Call::Upload), stream.backlog().staged_bytes), (uploads, 0));
+    }
+    assert_holds(&stream, &words, &[7, 8]);
     Ok(())
 }
 

@@ -25,6 +25,10 @@ impl Transfers {
     /// The kernels, in CUDA C.
     pub const SOURCE: &str = include_str!("transfers.cu");
 
+    /// Their names, in the order of the source.
+    pub const NAMES: [&str; 5] =
+        ["fill_units", "copy_units", "write_small", "write_medium", "write_large"];
+
     /// Finds the kernels. With `reads`, they do downloads too.
     ///
     /// # Safety
@@ -38,8 +42,8 @@ impl Transfers {
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
         let kernel = |name| unsafe { backend.find_kernel(module, name) }.map(|info| info.handle);
-        let writes = [kernel("write_small")?, kernel("write_medium")?, kernel("write_large")?];
-        Ok(Self { writes, fill: kernel("fill_units")?, copy: kernel("copy_units")?, reads })
+        let [fill, copy, small, medium, large] = Self::NAMES.map(kernel);
+        Ok(Self { writes: [small?, medium?, large?], fill: fill?, copy: copy?, reads })
     }
 }
 
