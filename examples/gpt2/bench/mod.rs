@@ -141,8 +141,9 @@ pub fn run(
 fn compete(ways: &mut [Way<'_>]) -> Result<()> {
     let (reference, prompts) = (ways[0].name, ways[0].lanes.len());
     let mut expected: Vec<Vec<u32>> = Vec::new();
-    for round in 0..=ROUNDS {
-        for (column, lanes) in [1, prompts].into_iter().enumerate() {
+    // One prompt comes first, since a server goes on treating streams as rivals for a second or two.
+    for (column, lanes) in [1, prompts].into_iter().enumerate() {
+        for round in 0..=ROUNDS {
             for way in &mut *ways {
                 let (texts, rate) = race(&mut way.lanes[..lanes])?;
                 expected.extend_from_slice(&texts[expected.len().min(lanes)..]);

@@ -259,10 +259,14 @@ fn trim_returns_memory_to_the_driver(cx: &Context) -> Outcome {
         assert!(rig.device.memory().reserved <= 64 * MIB, "{:?}", rig.device.memory());
         assert_eq!(rig.device.memory().reserved, rig.probe.live_bytes(Object::Memory));
         assert_holds(&stream, &kept, &data);
-        let high = rig.device.available_memory()?;
-        eprintln!("the driver's free figure went from {low} to {high}");
-        if high >= low + GIB {
-            return Ok(());
+        // Linux in a virtual machine may take a moment to count freed pages.
+        for _ in 0..10 {
+            let high = rig.device.available_memory()?;
+            eprintln!("the driver's free figure went from {low} to {high}");
+            if high >= low + GIB {
+                return Ok(());
+            }
+            thread::sleep(Duration::from_millis(200));
         }
     }
     panic!("the driver never got the memory back");

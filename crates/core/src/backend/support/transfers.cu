@@ -1,16 +1,21 @@
 // Each thread moves one unit.
 #define INDEX (blockIdx.x * blockDim.x + threadIdx.x)
 
-template <int N> struct Bytes { uint8_t at[N]; };
+template <int N> struct Bytes { uint32_t words[N / 4]; };
+
+// A warp reads its arguments one address at a time, so a thread takes four bytes of them.
+#define WRITE \
+    const uint32_t first = 4 * INDEX, word = first < count ? bytes.words[INDEX] : 0; \
+    for (uint32_t i = 0; i < 4 && first + i < count; ++i) to[first + i] = word >> 8 * i;
 
 extern "C" __global__ void write_small(uint8_t* to, uint32_t count, Bytes<64> bytes) {
-    if (INDEX < count) to[INDEX] = bytes.at[INDEX];
+    WRITE
 }
 extern "C" __global__ void write_medium(uint8_t* to, uint32_t count, Bytes<512> bytes) {
-    if (INDEX < count) to[INDEX] = bytes.at[INDEX];
+    WRITE
 }
 extern "C" __global__ void write_large(uint8_t* to, uint32_t count, Bytes<2048> bytes) {
-    if (INDEX < count) to[INDEX] = bytes.at[INDEX];
+    WRITE
 }
 
 extern "C" __global__ void fill_units(uint8_t* to, uint32_t count, uint32_t unit, uint32_t value) {

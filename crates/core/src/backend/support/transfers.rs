@@ -55,8 +55,12 @@ fn push_words(args: &mut PackedArgs, words: &[usize]) {
 fn begin(args: &mut PackedArgs, to: DevicePtr, units: usize) -> LaunchConfig {
     args.push(&to.0.to_ne_bytes());
     push_words(args, &[units]);
-    let units = units as u32;
-    LaunchConfig::new([units.div_ceil(BLOCK), 1, 1], [units.min(BLOCK), 1, 1])
+    with_threads(units)
+}
+
+fn with_threads(threads: usize) -> LaunchConfig {
+    let threads = threads as u32;
+    LaunchConfig::new([threads.div_ceil(BLOCK), 1, 1], [threads.min(BLOCK), 1, 1])
 }
 
 // SAFETY: the arguments are those in `transfers.cu`, where only threads with a unit touch memory.
@@ -70,10 +74,11 @@ unsafe impl TransferKernels for Transfers {
         match transfer {
             Transfer::Write { to, bytes } => {
                 let size = WRITE_BYTES.iter().position(|&room| bytes.len() <= room)?;
-                let (config, mut padded) = (begin(args, to, bytes.len()), [0; WRITE_BYTES[2]]);
+                begin(args, to, bytes.len());
+                let mut padded = [0; WRITE_BYTES[2]];
                 padded[..bytes.len()].copy_from_slice(bytes);
                 args.push(&padded[..WRITE_BYTES[size]]);
-                Some((self.writes[size], config))
+                Some((self.writes[size], with_threads(bytes.len().div_ceil(4))))
             }
             Transfer::Fill { to, pattern, count } if count <= MAX_BYTES / pattern.width() => {
                 let bytes = count * pattern.width();

@@ -12,11 +12,11 @@ const PLAIN: Duration = Duration::from_millis(1);
 /// A stream waits for about one batch of each other one in its hardware queue. Those run side by side,
 /// which single launches would not.
 const COMPETING: Duration = Duration::from_micros(300);
-/// A library's host time is close to its kernels', so the device is always one batch behind the host,
-/// and a step ends that much later.
-const STEP_WITH_CALLS: Duration = Duration::from_micros(200);
-/// Fewer commands are not worth a capture.
-const SHORTEST_WITH_CALLS: usize = 16;
+/// A framework's or a library's host time is close to its kernels'. So the device is always one batch
+/// behind the host, and a step that is waited for ends that much later.
+const IN_STEP: Duration = Duration::from_micros(120);
+/// Fewer commands are not worth a capture, nor a cut of their own in a step.
+const WORTHWHILE: usize = 16;
 
 /// The work in flight that outlasts a wake-up of the host with much to spare, and with little.
 const AMPLE_FLIGHT: Duration = Duration::from_micros(2500);
@@ -126,7 +126,7 @@ impl Pace {
 
     /// The same, for work that the host is about to wait for.
     pub(crate) fn longest_in_step(&self) -> usize {
-        self.longest_in_step
+        self.longest_in_step.min(self.longest)
     }
 
     /// With this many commands in flight, the next batch can wait.
@@ -156,11 +156,12 @@ impl Pace {
             Rivals::Many if self.estimate() >= SLOW => (COMPETING, LEAN_FLIGHT),
             Rivals::Many | Rivals::Few => (PLAIN, AMPLE_FLIGHT),
         };
-        let (step, fewest) =
-            if has_calls { (STEP_WITH_CALLS, SHORTEST_WITH_CALLS) } else { (batch, SHORTEST) };
+        let fewest = if has_calls { WORTHWHILE } else { SHORTEST };
         let each = self.estimate().as_nanos().max(1) as u64;
         let within = |time: Duration| time.as_nanos() as u64 / each;
-        for (longest, time) in [(&mut self.longest, batch), (&mut self.longest_in_step, step)] {
+        let bounds =
+            [(&mut self.longest, batch, fewest), (&mut self.longest_in_step, IN_STEP, WORTHWHILE)];
+        for (longest, time, fewest) in bounds {
             let fits = ((within(time) as usize).max(fewest) << self.doublings).min(2 * LONGEST);
             // Each change moves the cuts, and so costs new chains.
             if 3 * fits < 2 * *longest || fits >= 2 * *longest {
@@ -223,10 +224,15 @@ mod tests {
     }
 
     #[test]
-    fn a_step_with_calls_has_shorter_batches_that_stay_worth_a_capture() {
-        let lengths = [(1, [LONGEST; 2]), (4, [LONGEST, 32]), (9, [LONGEST, 16]), (1000, [16, 16])];
-        for (micros_each, longest) in lengths {
-            let mut pace = in_company(false, true);
+    fn a_step_has_shorter_batches_and_those_with_calls_stay_worth_a_capture() {
+        for (micros_each, has_calls, longest) in [
+            (1, true, [LONGEST; 2]),
+            (3, false, [LONGEST, 32]),
+            (9, false, [LONGEST, 16]),
+            (1000, true, [16, 16]),
+            (1000, false, [SHORTEST; 2]),
+        ] {
+            let mut pace = in_company(false, has_calls);
             assert_eq!([after(&mut pace, &[micros_each; 4]), pace.longest_in_step()], longest);
         }
     }

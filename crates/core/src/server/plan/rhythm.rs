@@ -15,7 +15,8 @@ const START: &[(usize, usize)] = &[(8, 8), (24, 16), (56, 32), (120, 64)];
 const START_WITH_CALLS: &[(usize, usize)] = &[(8, 8), (24, 16), (512, 32), (2048, 64)];
 /// A stream counts as one with native calls for this many commands after the last.
 const CALL_MEMORY: usize = 1024;
-/// Work that has gone on for this long is probably no step that the host is about to wait for.
+/// Work that has gone on for this long is probably no step that the host is about to wait for, unless
+/// the last rounds were longer.
 const LONGEST_STEP: usize = 512;
 /// A round of up to this many commands gains more from one call of the driver than from an early start.
 pub(crate) const BURST: usize = 16;
@@ -67,7 +68,9 @@ impl Rhythm {
     }
 
     pub(crate) fn limit_time_to(&mut self, commands: usize, in_step: usize) {
-        self.in_time = if self.position < LONGEST_STEP { in_step } else { commands };
+        let is_step = self.position < LONGEST_STEP
+            || self.last_rounds.iter().all(|last| (self.round + 1..=LONGEST_PERIOD).contains(last));
+        self.in_time = if is_step { in_step } else { commands };
     }
 
     /// Takes in a command that has gone out.
@@ -239,13 +242,15 @@ mod tests {
 
     #[test]
     fn a_steps_limit_holds_only_as_long_as_a_step_may_be() {
-        let room = |position| {
-            let mut rhythm = Rhythm::default();
+        let room = |last_rounds: [usize; 2], position| {
+            let mut rhythm = after_rounds(&last_rounds);
             send(&mut rhythm, 0..position);
             rhythm.limit_time_to(64, 16);
             rhythm.room().0
         };
-        assert_eq!([LONGEST_STEP - 1, LONGEST_STEP].map(room), [16, 64]);
+        assert_eq!([LONGEST_STEP - 1, LONGEST_STEP].map(|at| room([0, 0], at)), [16, 64]);
+        assert_eq!([899, 900].map(|at| room([900, LONGEST_PERIOD], at)), [16, 64]);
+        assert_eq!(room([900, LONGEST_PERIOD + 1], 600), 64);
     }
 
     #[test]
