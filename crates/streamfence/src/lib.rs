@@ -25,7 +25,7 @@
 //! - A [`Device`] makes [`Stream`]s and compiles [`Kernel`]s. All are cheap handles for any thread,
 //!   and the same types on every back end.
 //! - Submitting does not wait for the work. The server sees each stream's queue, and sends launches,
-//!   small transfers and [library calls](Stream::native_batched) to the driver in batches.
+//!   small transfers and [library calls](Stream::native_keyed) to the driver in batches.
 //! - A [`Buffer`] orders its own uses across streams.
 //! - A [`Fence`] can be blocked on, polled, awaited on any executor, or waited for by a stream.
 //!   Every fence resolves.

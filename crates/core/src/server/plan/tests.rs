@@ -257,6 +257,24 @@ fn a_queue_that_runs_dry_disturbs_only_its_own_batch() {
 }
 
 #[test]
+fn a_run_that_the_queue_has_cut_short_gets_no_chain_of_its_own() {
+    let (members, mut shapes) = (nodes(0..6), Shapes::<()>::default());
+    let run = Some(Sequence::of(&members, 0));
+    (0..3).for_each(|_| {
+        shapes.follow(&Plan { commands: 100, run, earns: true, ..Plan::alone(None) })
+    });
+    let purpose = |stop| match plan(&Queue { stop, ..queue(&members) }, &Rhythm::default(), &shapes)
+    {
+        Some(Plan { route: Route::Build(purpose, _), .. }) => purpose,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(
+        [Some((6, BatchEnd::Fence)), None].map(purpose),
+        [Purpose::Repeated, Purpose::General]
+    );
+}
+
+#[test]
 fn random_work_goes_in_full_general_chains() {
     let (mut stream, mut rng) = (Stream::default(), fastrand::Rng::with_seed(4));
     let plans = stream.send_all(&nodes((0..20_000).map(|_| rng.u64(..3))));
