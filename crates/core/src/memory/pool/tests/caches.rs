@@ -51,3 +51,14 @@ fn the_figures_count_what_a_cache_served_and_not_what_it_keeps() {
     let MemoryStats { in_use, pending, buffers, allocations, .. } = pool.stats();
     assert_eq!((in_use, pending, buffers, allocations), (256, 512, 1, 5));
 }
+
+#[test]
+fn the_quick_way_takes_a_free_block_and_never_grows_the_pool() {
+    let pool = unlimited();
+    let quickly = || pool.allocate_quickly(MIB, 1, Location::caller(), |taken, _| taken.id);
+    assert!(quickly().is_none());
+    assert_eq!(segments(&pool), []);
+    leave_free(&pool, &[MIB]);
+    assert!(quickly().is_some());
+    assert_eq!(pool.upstream.calls.get(), 1);
+}
