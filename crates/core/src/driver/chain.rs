@@ -61,12 +61,16 @@ impl Chain {
     ///
     /// Nodes that stay as they are cost nothing, here or on the device.
     pub(crate) fn rewrite<'a>(&mut self, launches: impl Iterator<Item = Launch<'a>>) -> Result<()> {
-        let pairs = launches.zip(&mut self.nodes).enumerate();
+        let (mut given, needed) = (0, self.nodes.len());
+        let pairs = launches.inspect(|_| given += 1).zip(&mut self.nodes).enumerate();
         let mut changed = pairs
             .filter_map(|(node, (launch, held))| held.replace(&launch).then_some((node, launch)));
         // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
         self.driver
-            .call(|backend| unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) })
+            .call(|backend| unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) })?;
+        // A node that was left over would run an old launch again, with no error.
+        assert_eq!(given, needed, "a chain gets a launch for each node");
+        Ok(())
     }
 
     pub(crate) fn launch(&mut self, stream: &NativeStream) -> Result<()> {

@@ -29,6 +29,9 @@ pub struct Options {
     /// Requests to serve afterwards. One for each thousand operations by default.
     #[arg(long)]
     requests: Option<u32>,
+    /// Whether launches go out in batches.
+    #[arg(long, action = clap::ArgAction::Set, default_value_t = true)]
+    batching: bool,
 }
 
 /// What every thread uses, besides its own stream and buffers.
@@ -40,10 +43,10 @@ struct Shared {
 
 pub fn run(device: &str, seed: u64, options: &Options) -> anyhow::Result<()> {
     let factory = Factory::new(device)?;
-    let rig = factory.open(Config::default())?;
+    let rig = factory.open(Config::default().batching(options.batching))?;
     soak(&rig, &mut Rng::with_seed(seed), options)?;
     rig.close()?;
-    let rig = factory.open(Config::default())?;
+    let rig = factory.open(Config::default().batching(options.batching))?;
     serving::run(&rig, options.requests.unwrap_or((options.operations / 1000).try_into()?))?;
     rig.close()
 }
@@ -56,15 +59,19 @@ fn soak(rig: &Rig, random: &mut Rng, options: &Options) -> anyhow::Result<()> {
     let (start, mut readings) = (Instant::now(), Readings::default());
     for phase in 1..=PHASES {
         let share = (options.operations * phase).div_ceil(PHASES * options.threads);
-        thread::scope(|scope| {
+        let failures: Vec<_> = thread::scope(|scope| {
             let threads: Vec<_> = workers
                 .iter_mut()
                 .map(|worker| scope.spawn(move || worker.work_until(share)))
                 .collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().expect("a worker does not panic"))
-        })?;
+            let outcomes =
+                threads.into_iter().map(|it| it.join().expect("a worker does not panic"));
+            (outcomes.enumerate())
+                .filter_map(|(thread, it)| Some(format!("thread {thread}: {:#}", it.err()?)))
+                .collect()
+        });
+        // Whether a second thread failed too tells a fault between streams from one within a stream.
+        ensure!(failures.is_empty(), "{}", failures.join("\n"));
         let counters = shared.stream.download(&shared.counters)?;
         counters.fence().wait_timeout(PATIENCE)?;
         let counted: u64 = counters.wait_sync()?.iter().sum();

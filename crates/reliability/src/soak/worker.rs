@@ -45,7 +45,11 @@ impl<'a> Worker<'a> {
             let result = self.stream.download(&self.state)?;
             result.fence().wait_timeout(PATIENCE)?;
             let result = result.wait_sync()?;
-            ensure!(result == self.mirror, "got {result:x?}, and not {:x?}", self.mirror);
+            let Self { mirror, operations, .. } = self;
+            ensure!(
+                result == *mirror,
+                "got {result:x?}, and not {mirror:x?}, after {operations} operations"
+            );
         }
         Ok(())
     }
