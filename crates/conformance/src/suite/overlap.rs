@@ -11,6 +11,7 @@ scenarios![
     a_second_form_is_not_loaded_while_a_kernel_may_be_waiting,
     a_second_form_that_cannot_be_loaded_is_done_without,
     a_second_form_goes_with_its_module,
+    second_forms_outlast_their_chains_when_the_device_ends,
     a_launch_that_opts_in_is_an_ordinary_one_where_there_is_no_overlap,
     a_hot_graph_overlaps_and_can_still_be_changed,
 ];
@@ -111,8 +112,13 @@ fn a_second_form_is_not_loaded_while_a_kernel_may_be_waiting(cx: &Context) -> Ou
     let ((end_load, load_ends), loads) = (Fence::manual(), rally.rig.probe.calls(Call::LoadModule));
     rally.rig.probe.stall_next(Call::LoadModule, load_ends);
     let mut data = other.zeros(LEN)?;
+    let mut done = rally.stream.fence();
     eventually("the load begins", || {
-        rally.rig.step(&rally.stream, &mut data, 1).expect("the stream takes work");
+        // Only a stream that is at rest begins one.
+        if done.is_complete().expect("the work succeeds") {
+            rally.rig.step(&rally.stream, &mut data, 1).expect("the stream takes work");
+            done = rally.stream.fence();
+        }
         rally.rig.probe.calls(Call::LoadModule) > loads
     });
     rally.rig.set(&other, &other.alloc(LEN)?, 1)?;
@@ -144,6 +150,22 @@ fn a_second_form_goes_with_its_module(cx: &Context) -> Outcome {
         rally.plain = Plain::load(cx, &rally.rig)?;
         eventually("both forms are unloaded", || probe.calls(Call::UnloadModule) == unloads);
     }
+    Ok(())
+}
+
+fn second_forms_outlast_their_chains_when_the_device_ends(cx: &Context) -> Outcome {
+    let mut rally = Rally::small(cx)?;
+    rally.until_overlapped(Rally::round)?;
+    let (probe, (resume, resumed)) = (rally.rig.probe.clone(), Fence::manual());
+    let destroyed = probe.calls(Call::DestroyChain);
+    probe.stall_next(Call::DestroyChain, resumed);
+    rally.plain = Plain::load(cx, &rally.rig)?;
+    eventually("the chains are being destroyed", || probe.calls(Call::DestroyChain) > destroyed);
+    drop(rally);
+    thread::sleep(Duration::from_millis(200));
+    let unloads = probe.calls(Call::UnloadModule);
+    resume.complete();
+    assert_eq!(unloads, 0);
     Ok(())
 }
 
