@@ -214,8 +214,10 @@ impl Server {
     pub(crate) fn finish(self: Arc<Self>) {
         self.close(&no_handles());
         self.drained.clone().on_complete(move |_| {
+            if self.config.overlap {
+                self.when_idle(IdleJob::UnloadSecondForms);
+            }
             self.idle_jobs.hurry();
-            self.modules.unload_second_forms();
             self.staging.trim();
             self.pool.clear();
         });

@@ -32,6 +32,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub(crate) enum IdleJob {
     /// Commands and graphs name kernels without owning them, so a [`sweep`] comes first.
     Unload(Loaded),
+    /// Unloads the second forms that are left when the device has stopped. As a job, it comes after
+    /// any sweep that is still destroying graphs which name them.
+    UnloadSecondForms,
     /// Unpins the free segments of pinned memory.
     Unpin,
     /// Frees or closes memory that processes share. No work uses it any more.
@@ -96,6 +99,7 @@ impl Server {
     fn run_idle_job(&self, job: IdleJob) {
         match job {
             IdleJob::Unload(module) => self.modules.unload(module),
+            IdleJob::UnloadSecondForms => self.modules.unload_second_forms(),
             IdleJob::Unpin => self.staging.trim(),
             IdleJob::DestroyEvents(events) => drop(events),
             IdleJob::Unmap(mapping, _leaving) => {
