@@ -65,9 +65,10 @@ impl Chain {
         let pairs = launches.inspect(|_| given += 1).zip(&mut self.nodes).enumerate();
         let mut changed = pairs
             .filter_map(|(node, (launch, held))| held.replace(&launch).then_some((node, launch)));
-        // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
-        self.driver
-            .call(|backend| unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) })?;
+        self.driver.call(|backend| {
+            // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
+            unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) }
+        })?;
         // A node that was left over would run an old launch again, with no error.
         assert_eq!(given, needed, "a chain gets a launch for each node");
         Ok(())
