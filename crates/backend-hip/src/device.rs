@@ -11,6 +11,10 @@ use crate::choices::Choices;
 use crate::relaxed::Relaxed;
 use crate::status::Status;
 
+/// From HIP 6.4, a library's launch whose last block is partial may lose that block in a capture, or
+/// keep its old size through an update. No call shows us such a launch.
+const FIRST_WITH_UNSOUND_CAPTURES: c_int = 60_400_000;
+
 thread_local! {
     /// The device that is current for good on a server's thread, which is also [`Relaxed`] for good.
     static ATTACHED: Cell<Option<c_int>> = const { Cell::new(None) };
@@ -51,7 +55,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(index: usize) -> Result<Self> {
-        let (api, choices) = (api()?, Choices::from_env()?);
+        let (api, mut choices) = (api()?, Choices::from_env()?);
         let count = count(api)?;
         if index >= count {
             return Err(no_such_device("hip", index, count));
@@ -63,6 +67,7 @@ impl Context {
             api.hipDeviceGetStreamPriorityRange(&mut least, &mut greatest)?;
             written(|properties| api.hipGetDevicePropertiesR0600(properties, device))?
         };
+        choices.captures &= version < FIRST_WITH_UNSOUND_CAPTURES;
         let mut info = DeviceInfo::new("hip", index, text(&properties.name));
         // Code for `gfx90a` runs whatever modes follow in `gfx90a:sramecc+:xnack-`.
         let target = text(&properties.gcnArchName);

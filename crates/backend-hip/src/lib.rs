@@ -19,8 +19,8 @@
 //! # Optimisations
 //!
 //! `STREAMFENCE_HIP_ENABLE` takes words with commas between. `batching` turns on chains, native graphs
-//! and transfer kernels, and `captures` turns on those and stream capture. Both then depend on a trial
-//! of chains, when a process first opens a device.
+//! and transfer kernels. `captures` turns on those and, before ROCm 6.4, stream capture. Both then
+//! depend on a trial of chains, when a process first opens a device.
 //!
 #![doc = include_str!("calls.md")]
 

@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn offers(choice: &str, expected: [bool; 4]) {
-    with(&[("STREAMFENCE_HIP_ENABLE", choice)], || {
+fn offers(choice: &str, rocm: &str, expected: [bool; 4]) {
+    with(&[("STREAMFENCE_HIP_ENABLE", choice), ("HIP_STAND_IN_ROCM", rocm)], || {
         let hip = HipBackend::new(0).unwrap();
         let (batches, listed) =
             (hip.chains().is_some(), devices().unwrap()[0].capabilities.batching);
@@ -16,12 +16,27 @@ fn offers(choice: &str, expected: [bool; 4]) {
 
 #[test]
 fn nothing_that_needs_hardware_to_clear_it_is_on_by_default() {
-    offers("", [false; 4]);
+    offers("", "6.3", [false; 4]);
 }
 
 #[test]
 fn batching_does_not_bring_captures() {
-    offers("batching", [true, true, true, false]);
+    offers("batching", "6.3", [true, true, true, false]);
+}
+
+#[test]
+fn rocm_6_3_has_captures() {
+    offers("captures", "6.3", [true; 4]);
+}
+
+#[test]
+fn rocm_6_4_has_none_since_it_would_drop_a_partial_block() {
+    offers("captures", "6.4", [true, true, true, false]);
+}
+
+#[test]
+fn rocm_7_has_none_since_it_would_keep_a_partial_blocks_old_size() {
+    offers("captures", "7.2", [true, true, true, false]);
 }
 
 #[test]
