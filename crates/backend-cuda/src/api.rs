@@ -162,6 +162,7 @@ entry_points! {
             event: CUevent,
         );
         fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64);
+        fn cuGraphKernelNodeSetParams_v2(node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS);
         fn cuGraphExecKernelNodeSetParams_v2(
             executable: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS,
         );

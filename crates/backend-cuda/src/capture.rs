@@ -208,7 +208,7 @@ unsafe impl Captures for Context {
         launch: Launch<'_>,
     ) -> Result<()> {
         // SAFETY: the graph is live, and so is the capture that its nodes are of.
-        self.with(|api| unsafe { (*graph.as_ptr::<Graph>()).rewrite(api, node, launch) })
+        self.with(|api| unsafe { (*graph.as_ptr::<Graph>()).rewrite(api, node, &launch) })
     }
 
     unsafe fn destroy_capture(&self, capture: RawCapture) -> Result<()> {

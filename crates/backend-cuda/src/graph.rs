@@ -1,25 +1,24 @@
 //! CUDA graphs.
 
-use std::collections::HashMap;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 use std::{mem, ptr};
 
-use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
 use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUcontext, CUgraph,
     CUgraphExec, CUgraphNode,
 };
+use streamfence_core::Result;
 use streamfence_core::backend::support::written;
 use streamfence_core::backend::{
-    DevicePtr, GraphNode, Graphs, Launch, Pattern, RawEvent, RawGraph, RawKernel, RawStream, Work,
+    DevicePtr, GraphNode, Graphs, Launch, Pattern, RawEvent, RawGraph, RawStream, Work,
 };
-use streamfence_core::{LaunchConfig, Result};
 
 use crate::api::Api;
 use crate::attributes;
 use crate::capture::{Capture, Shape};
 use crate::device::Context;
+use crate::node::{Fit, KernelNode, Kernels};
 use crate::status::Status;
 
 /// What a [`RawGraph`] points to. The template stays because its nodes name those of the executable.
@@ -45,104 +44,102 @@ impl Graph {
     }
 
     /// The launch's kernel must be live.
-    #[inline]
     pub(crate) unsafe fn rewrite(
         &mut self,
         api: &Api,
         node: usize,
-        launch: Launch<'_>,
+        launch: &Launch<'_>,
     ) -> Result<(), Status> {
-        let Self { template, shape, nodes, kernels, executable } = self;
-        // SAFETY: the caller's promise, and the driver copies the arguments.
-        unsafe {
-            if !template.is_null() {
-                nodes[node].admit(api, kernels, launch)?;
-            } else if shape.kernel(node) != Some(launch.kernel) {
-                return Err(Status::OTHER_NODE);
-            }
-            launch.args.with_pointers(|args| {
+        // SAFETY: the caller's promise.
+        let fit = unsafe { self.try_rewrite(api, node, launch) }?;
+        if fit == Fit::Fits { Ok(()) } else { Err(Status::OTHER_NODE) }
+    }
+
+    /// Changes nothing unless the launch fits. Its kernel must be live.
+    #[inline]
+    pub(crate) unsafe fn try_rewrite(
+        &mut self,
+        api: &Api,
+        node: usize,
+        launch: &Launch<'_>,
+    ) -> Result<Fit, Status> {
+        let Node { raw, launch: held } = &mut self.nodes[node];
+        let fit = match held {
+            // SAFETY: the caller's promise.
+            Some(held) => unsafe { held.admit(api, &mut self.kernels, launch) }?,
+            None if self.shape.kernel(node) == Some(launch.kernel) => Fit::Fits,
+            None => Fit::OtherKind,
+        };
+        if fit == Fit::Fits {
+            // SAFETY: the caller's promise, and the driver copies the arguments.
+            launch.args.with_pointers(|args| unsafe {
                 let launch = launch_node(launch, args);
-                api.cuGraphExecKernelNodeSetParams_v2(*executable, nodes[node].raw, &launch)
-            })
+                api.cuGraphExecKernelNodeSetParams_v2(self.executable, *raw, &launch)
+            })?;
         }
+        Ok(fit)
+    }
+
+    /// Moves to an executable in which every node of the launch's kind has room for it, and gives the
+    /// old one. Each node must then be rewritten, and after an error the graph is only fit to be destroyed.
+    /// Every kernel that it has held must be live.
+    #[cold]
+    pub(crate) unsafe fn enlarge(
+        &mut self,
+        api: &Api,
+        launch: &Launch<'_>,
+    ) -> Result<CUgraphExec, Status> {
+        // SAFETY: the caller's promise. The driver copies the arguments, and writes a handle.
+        unsafe {
+            let wanted = self.kernels.node_for(api, launch)?;
+            for Node { raw, launch: held } in &mut self.nodes {
+                if let Some(held) = held.as_mut().filter(|it| it.fit(&wanted) == Fit::TooLarge) {
+                    launch.args.with_pointers(|args| {
+                        api.cuGraphKernelNodeSetParams_v2(*raw, &launch_node(launch, args))
+                    })?;
+                    *held = wanted;
+                }
+            }
+            let larger = written(|at| api.cuGraphInstantiateWithFlags(at, self.template, 0))?;
+            Ok(mem::replace(&mut self.executable, larger))
+        }
+    }
+
+    /// It must not be in flight.
+    pub(crate) unsafe fn destroy(self, api: &Api) -> Result<(), Status> {
+        // SAFETY: the caller's promise, and this is the last use of both.
+        unsafe {
+            let destroyed = api.cuGraphExecDestroy(self.executable);
+            match self.template.is_null() {
+                true => destroyed,
+                false => destroyed.and(api.cuGraphDestroy(self.template)),
+            }
+        }
+    }
+
+    /// The nodes must be as for `create_graph`, and the events outlive the graph.
+    pub(crate) unsafe fn new(
+        context: &Context,
+        nodes: &[GraphNode<'_>],
+        events: &[RawEvent],
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise, and nobody else has seen the template.
+        context.with(|api| unsafe {
+            let template = written(|graph| api.cuGraphCreate(graph, 0))?;
+            build(api, context.handle, template, nodes, events)
+                .inspect_err(|_| _ = api.cuGraphDestroy(template))
+        })
     }
 }
 
 struct Node {
     raw: CUgraphNode,
-    /// The kernel that it holds, and what it keeps of the first one that it held.
-    launch: Option<(RawKernel, Sticky)>,
-}
-
-/// What a kernel node takes from the launch that it is built with, and keeps through every rewrite.
-///
-/// The driver accepts a plain kernel in a node that was built for clusters, and then rounds its grid
-/// down to whole clusters. So a node only ever gets a launch that agrees with it in all of these.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Sticky {
-    kernel: [c_int; 5],
-    cluster: Option<[u32; 3]>,
-    cooperative: bool,
-    /// It decides the kinds of the node's edges.
-    overlap: bool,
-}
-
-/// The attributes of each kernel that a graph has held. Asking again would slow a rewrite by a quarter.
-#[derive(Default)]
-struct Kernels(HashMap<RawKernel, [c_int; 5]>);
-
-impl Kernels {
-    /// The kernel must be live.
-    unsafe fn sticky(&mut self, api: &Api, launch: Launch<'_>) -> Result<Sticky, Status> {
-        let Launch { kernel, config, .. } = launch;
-        let LaunchConfig { cluster, cooperative, overlap, .. } = config;
-        let sticky = |kernel| Sticky { kernel, cluster, cooperative, overlap };
-        if let Some(values) = self.0.get(&kernel) {
-            return Ok(sticky(*values));
-        }
-        let attributes = [
-            CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
-            CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
-            CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
-            CU_FUNC_ATTRIBUTE_CLUSTER_SIZE_MUST_BE_SET,
-            CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE,
-        ];
-        let mut values = [0; 5];
-        for (value, which) in values.iter_mut().zip(attributes) {
-            // SAFETY: the caller's promise, and the driver writes an integer.
-            unsafe { api.cuFuncGetAttribute(value, which, kernel.as_ptr()) }?;
-        }
-        self.0.insert(kernel, values);
-        Ok(sticky(values))
-    }
-}
-
-impl Node {
-    /// Refuses a launch that the node would not run as a plain one does. The kernel must be live.
-    #[inline]
-    unsafe fn admit(
-        &mut self,
-        api: &Api,
-        kernels: &mut Kernels,
-        launch: Launch<'_>,
-    ) -> Result<(), Status> {
-        let Some((held, sticky)) = &mut self.launch else { return Err(Status::OTHER_NODE) };
-        let Launch { kernel, config, .. } = launch;
-        let LaunchConfig { cluster, cooperative, overlap, .. } = config;
-        if (cluster, cooperative, overlap) != (sticky.cluster, sticky.cooperative, sticky.overlap) {
-            return Err(Status::OTHER_NODE);
-        }
-        // SAFETY: the caller's promise.
-        if *held != kernel && unsafe { kernels.sticky(api, launch) }? != *sticky {
-            return Err(Status::OTHER_NODE);
-        }
-        *held = kernel;
-        Ok(())
-    }
+    /// Present for a launch, unless it was captured.
+    launch: Option<KernelNode>,
 }
 
 #[inline]
-fn launch_node(launch: Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
+fn launch_node(launch: &Launch<'_>, args: *mut *mut c_void) -> CUDA_KERNEL_NODE_PARAMS {
     let (grid, block) = (launch.config.grid, launch.config.block);
     CUDA_KERNEL_NODE_PARAMS {
         func: launch.kernel.as_ptr(),
@@ -235,7 +232,7 @@ unsafe fn build(
                         template,
                         after,
                         count,
-                        &launch_node(launch, args),
+                        &launch_node(&launch, args),
                     )
                 }),
                 Work::Copy { to, from, bytes } => api.cuGraphAddMemcpyNode(
@@ -272,7 +269,7 @@ unsafe fn build(
                 for attribute in attributes::of(launch.config) {
                     api.cuGraphKernelNodeSetAttribute(last, attribute.id, &attribute.value)?;
                 }
-                Some((launch.kernel, kernels.sticky(api, launch)?))
+                Some(kernels.node_for(api, &launch)?)
             },
             _ => None,
         };
@@ -290,31 +287,13 @@ unsafe fn build(
     Ok(Graph { template, shape: Shape::default(), nodes, kernels, executable })
 }
 
-impl Context {
-    /// # Safety
-    ///
-    /// As for `create_graph`, and the events outlive the graph.
-    pub(crate) unsafe fn create_graph_with_events(
-        &self,
-        nodes: &[GraphNode<'_>],
-        events: &[RawEvent],
-    ) -> Result<RawGraph> {
-        // SAFETY: the caller's nodes are valid, and nobody else has seen the template.
-        let graph = self.with(|api| unsafe {
-            let template = written(|graph| api.cuGraphCreate(graph, 0))?;
-            build(api, self.handle, template, nodes, events)
-                .inspect_err(|_| _ = api.cuGraphDestroy(template))
-        })?;
-        Ok(RawGraph::from_ptr(Box::into_raw(Box::new(graph))))
-    }
-}
-
 // SAFETY: the nodes get the caller's edges, and CUDA applies an update only to later launches. A
 // launch with `overlap` waits for the node ahead by itself.
 unsafe impl Graphs for Context {
     unsafe fn create_graph(&self, nodes: &[GraphNode<'_>]) -> Result<RawGraph> {
         // SAFETY: the caller's nodes are valid.
-        unsafe { self.create_graph_with_events(nodes, &[]) }
+        let graph = unsafe { Graph::new(self, nodes, &[]) }?;
+        Ok(RawGraph::from_ptr(Box::into_raw(Box::new(graph))))
     }
 
     #[inline]
@@ -324,7 +303,7 @@ unsafe impl Graphs for Context {
             let whole: &mut Graph = &mut *graph.as_ptr();
             let (index, graph, node) = (node, whole.executable, whole.nodes[node].raw);
             match work {
-                Work::Launch(launch) => whole.rewrite(api, index, launch),
+                Work::Launch(launch) => whole.rewrite(api, index, &launch),
                 Work::Copy { to, from, bytes } => api.cuGraphExecMemcpyNodeSetParams(
                     graph,
                     node,
@@ -359,15 +338,8 @@ unsafe impl Graphs for Context {
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
         // SAFETY: the handle is the box from `create_graph`, and this is its last use.
         unsafe {
-            let Graph { template, executable, .. } = *Box::from_raw(graph.as_ptr());
-            self.with(|api| {
-                let destroyed = api.cuGraphExecDestroy(executable);
-                if template.is_null() {
-                    destroyed
-                } else {
-                    destroyed.and(api.cuGraphDestroy(template))
-                }
-            })
+            let graph = Box::from_raw(graph.as_ptr::<Graph>());
+            self.with(|api| graph.destroy(api))
         }
     }
 }

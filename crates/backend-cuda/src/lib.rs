@@ -32,6 +32,7 @@ mod inspection;
 mod interop;
 mod memory;
 mod module;
+mod node;
 mod peers;
 mod printing;
 mod ptx;

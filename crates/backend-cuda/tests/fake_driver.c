@@ -41,14 +41,48 @@ static long nodes, edges[32];
 static int edge_count, edges_read;
 int fake_next_edge(void) { return edges_read < edge_count ? edges[edges_read++] : 0; }
 int cuGraphCreate(long *graph, unsigned flags) { *graph = 1; nodes = 0; return 0; }
-int cuGraphAddKernelNode_v2(long *node, long graph, const long *after, size_t count, void *launch) {
+// A launch begins with its kernel. The template and each executable have a kernel for each node.
+static long template[8], built[8][8], held[8][8], executables, launched;
+static int outgrown, live;
+int cuGraphAddKernelNode_v2(long *node, long graph, const long *after, size_t count, const long *launch) {
     *node = ++nodes;
+    template[nodes] = launch ? *launch : 0;
     while (count--) edges[edge_count++] = *after++ * 100 + nodes * 10;
     return 0;
 }
 int cuGraphAddEventRecordNode(long *node, long graph, const long *after, size_t count, long event) {
     return cuGraphAddKernelNode_v2(node, graph, after, count, 0);
 }
+int cuGraphKernelNodeSetParams_v2(long node, const long *launch) { template[node] = *launch; return 0; }
+int cuGraphInstantiateWithFlags(long *executable) {
+    *executable = ++executables;
+    memcpy(built[executables], template, sizeof template);
+    memcpy(held[executables], template, sizeof template);
+    live++;
+    return 0;
+}
+// The tests give a kernel as many words of arguments as its handle says.
+int cuGraphExecKernelNodeSetParams_v2(long executable, long node, const long *launch) {
+    outgrown += *launch > built[executable][node];
+    held[executable][node] = *launch;
+    return 0;
+}
+int cuGraphLaunch(long executable) {
+    launched = 0;
+    for (long node = 1; node <= nodes; node++) launched = launched * 10 + held[executable][node];
+    return 0;
+}
+int cuGraphExecDestroy(long executable) { live--; return 0; }
+int fake_launched(void) { return launched; }
+int fake_outgrown(void) { return outgrown; }
+int fake_executables(void) { return live; }
+#ifndef LACKS_cuFuncGetParamInfo
+int cuFuncGetParamInfo(long kernel, size_t index, size_t *offset, size_t *size) {
+    *offset = 8 * index;
+    *size = 8;
+    return index >= kernel;
+}
+#endif
 #ifndef LACKS_cuGraphAddDependencies_v2
 int cuGraphAddDependencies_v2(long graph, const long *from, const long *to, const char *data, size_t count) {
     edges[edge_count++] = *from * 100 + *to * 10 + !memcmp(data, "\1\0\1\0\0\0\0", 8);

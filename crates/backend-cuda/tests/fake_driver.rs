@@ -8,7 +8,9 @@ use std::process::Command;
 
 use streamfence_backend_cuda::{CudaBackend, ForeignModule, devices};
 use streamfence_core::backend::support::Library;
-use streamfence_core::backend::{ComputeBackend, Launch, PackedArgs, RawEvent, RawKernel};
+use streamfence_core::backend::{
+    ComputeBackend, GraphNode, Launch, PackedArgs, RawEvent, RawKernel, RawStream, Work,
+};
 use streamfence_core::{Error, ErrorKind, LaunchConfig};
 use tempfile::TempDir;
 
@@ -73,8 +75,8 @@ fn a_driver_that_does_not_load_says_what_was_tried_and_what_is_needed() {
 
 #[test]
 fn a_missing_symbol_is_named() {
-    with_driver(0, &["cuGraphLaunch"], || {
-        expect(&devices().unwrap_err(), ErrorKind::Unavailable, &["`cuGraphLaunch`", "CUDA 12.0"]);
+    with_driver(0, &["cuGraphUpload"], || {
+        expect(&devices().unwrap_err(), ErrorKind::Unavailable, &["`cuGraphUpload`", "CUDA 12.0"]);
     });
 }
 
@@ -220,6 +222,46 @@ fn an_edge_is_programmatic_only_between_two_kernels_that_overlap() {
             assert_eq!(edges(), [120, 230, 340]);
         }
     });
+}
+
+/// A kernel's number is also that of its arguments, and a launch of the chain shows a digit for each node.
+fn rewrite_with_larger_arguments() {
+    let backend = CudaBackend::new(0).unwrap();
+    let (chains, one) = (backend.chains().unwrap(), LaunchConfig::new([1; 3], [1; 3]));
+    let lists = [0, 1, 2, 3, 4, 5].map(|words| {
+        let mut args = PackedArgs::new();
+        (0..words).for_each(|_| args.push(&[0; 8]));
+        args
+    });
+    let launch = |kernel: usize| Launch::new(RawKernel(kernel as u64), one, &lists[kernel]);
+    // SAFETY: the fake reads no arguments and no stream.
+    unsafe {
+        let chain = chains.create_chain(&[2, 2, 4].map(launch)).unwrap();
+        let after = |(node, kernel)| {
+            chains.rewrite_node(chain, node, launch(kernel)).unwrap();
+            chains.launch_chain(RawStream(1), chain).unwrap();
+            (counter("fake_launched"), counter("fake_executables"))
+        };
+        let found = [(0, 1), (2, 3), (1, 3), (0, 3), (2, 4), (0, 5), (1, 5)].map(after);
+        assert_eq!(found, [(124, 1), (123, 1), (133, 2), (333, 2), (334, 2), (534, 3), (554, 3)]);
+        chains.destroy_chain(chain).unwrap();
+
+        let graphs = backend.graphs().unwrap();
+        let graph = graphs.create_graph(&[GraphNode::new(Work::Launch(launch(2)), &[])]).unwrap();
+        graphs.update_node(graph, 0, Work::Launch(launch(3))).unwrap_err();
+        graphs.destroy_graph(graph).unwrap();
+    }
+    assert_eq!(["fake_outgrown", "fake_executables"].map(counter), [0, 0]);
+}
+
+#[test]
+fn no_node_gets_larger_arguments_than_it_was_instantiated_with() {
+    with_driver(0, &[], rewrite_with_larger_arguments);
+}
+
+#[test]
+fn nor_does_it_where_the_driver_tells_no_sizes() {
+    with_driver(0, &["cuFuncGetParamInfo"], rewrite_with_larger_arguments);
 }
 
 #[test]

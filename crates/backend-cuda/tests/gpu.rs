@@ -2,6 +2,8 @@
 #![cfg(target_os = "linux")]
 #![expect(clippy::undocumented_unsafe_blocks, reason = "each test uses only handles that it made")]
 
+#[path = "gpu/chains.rs"]
+mod chains;
 mod child;
 #[path = "gpu/launches.rs"]
 mod launches;

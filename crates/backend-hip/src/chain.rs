@@ -5,11 +5,9 @@ use std::ffi::c_int;
 use std::thread::{self, JoinHandle};
 use std::{io, mem};
 
+use streamfence_core::Result;
 use streamfence_core::backend::support::with_chain_nodes;
-use streamfence_core::backend::{
-    Chains, EventKind, Launch, PackedArgs, RawChain, RawKernel, RawStream,
-};
-use streamfence_core::{LaunchConfig, Result};
+use streamfence_core::backend::{Chains, EventKind, Launch, OwnedLaunch, RawChain, RawStream};
 
 use crate::api::Api;
 use crate::device::Context;
@@ -19,31 +17,17 @@ use crate::status::Status;
 
 /// What a [`RawChain`] points to.
 struct Chain {
-    steps: Vec<Step>,
+    steps: Vec<OwnedLaunch>,
     graph: Graph,
     /// Earlier graphs, each with an event behind its last launch.
     retired: Vec<(Handles, Event)>,
     scrapping: Vec<JoinHandle<()>>,
 }
 
-struct Step {
-    kernel: RawKernel,
-    config: LaunchConfig,
-    args: PackedArgs,
-}
-
-impl Step {
-    fn new(launch: &Launch<'_>) -> Self {
-        Self { kernel: launch.kernel, config: launch.config, args: launch.args.clone() }
-    }
-}
-
 /// The steps' kernels must be live.
-unsafe fn build(api: &Api, steps: &[Step]) -> Result<Graph, Status> {
-    let launches: Vec<_> =
-        steps.iter().map(|step| Launch::new(step.kernel, step.config, &step.args)).collect();
+unsafe fn build(api: &Api, steps: &[OwnedLaunch]) -> Result<Graph, Status> {
     // SAFETY: the caller's promise.
-    with_chain_nodes(&launches, |nodes| unsafe { Graph::new(api, nodes) })
+    with_chain_nodes(&OwnedLaunch::borrow_all(steps), |nodes| unsafe { Graph::new(api, nodes) })
 }
 
 /// Destroying a graph frees device memory, which can wait for the device. So a thread does it.
@@ -87,7 +71,7 @@ impl Chain {
 // on the device before the server is given these methods.
 unsafe impl Chains for Context {
     unsafe fn create_chain(&self, launches: &[Launch<'_>]) -> Result<RawChain> {
-        let steps: Vec<_> = launches.iter().map(Step::new).collect();
+        let steps: Vec<_> = launches.iter().copied().map(OwnedLaunch::from).collect();
         // SAFETY: the caller's kernels are live.
         let graph = self.with(|api| unsafe { build(api, &steps) })?;
         let chain = Chain { steps, graph, retired: Vec::new(), scrapping: Vec::new() };
@@ -97,7 +81,7 @@ unsafe impl Chains for Context {
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
         // SAFETY: the chain is live, and only this thread is using it.
         let Chain { steps, graph, .. } = unsafe { &mut *chain.as_ptr() };
-        steps[node] = Step::new(&launch);
+        steps[node].set(&launch);
         // SAFETY: the caller's kernel is live.
         self.with(|api| unsafe { graph.update(api, node, launch) })
     }

@@ -80,38 +80,47 @@ impl<'a> Launch<'a> {
 
     /// With a kernel that waits for earlier work by itself, or else as an ordinary launch.
     #[inline]
-    pub(crate) fn overlapping(self, kernel: Option<RawKernel>) -> Self {
-        let config = LaunchConfig { overlap: kernel.is_some(), ..self.config };
-        Self { kernel: kernel.unwrap_or(self.kernel), config, ..self }
+    pub(crate) fn overlapping(mut self, kernel: Option<RawKernel>) -> Self {
+        (self.kernel, self.config.overlap) = (kernel.unwrap_or(self.kernel), kernel.is_some());
+        self
     }
 }
 
-/// A launch that can move to another thread.
-pub(crate) struct OwnedLaunch(RawKernel, LaunchConfig, PackedArgs);
+/// A launch with its own copy of the arguments.
+#[derive(Debug)]
+pub struct OwnedLaunch(RawKernel, LaunchConfig, PackedArgs);
 
 impl OwnedLaunch {
-    pub(crate) fn borrow(&self) -> Launch<'_> {
+    /// The launch.
+    pub fn borrow(&self) -> Launch<'_> {
         Launch::new(self.0, self.1, &self.2)
     }
 
-    /// Makes this a copy of `launch`, and returns whether it was something else.
+    /// Each of them.
+    pub fn borrow_all(launches: &[Self]) -> Vec<Launch<'_>> {
+        launches.iter().map(Self::borrow).collect()
+    }
+
+    /// Makes this a copy of `launch`.
+    #[inline]
+    pub fn set(&mut self, launch: &Launch<'_>) {
+        (self.0, self.1) = (launch.kernel, launch.config);
+        match self.2.0.len() == launch.args.0.len() {
+            true => self.2.0.copy_from_slice(&launch.args.0),
+            false => self.2 = launch.args.clone(),
+        }
+    }
+
+    /// The same, and returns whether it was something else.
     #[inline]
     pub(crate) fn replace(&mut self, launch: &Launch<'_>) -> bool {
         let differs = self.0 != launch.kernel
             || !self.2.has_values_of(launch.args)
             || self.1 != launch.config;
         if differs {
-            (self.0, self.1) = (launch.kernel, launch.config);
-            match self.2.0.len() == launch.args.0.len() {
-                true => self.2.0.copy_from_slice(&launch.args.0),
-                false => self.2 = launch.args.clone(),
-            }
+            self.set(launch);
         }
         differs
-    }
-
-    pub(crate) fn borrow_all(launches: &[Self]) -> Vec<Launch<'_>> {
-        launches.iter().map(Self::borrow).collect()
     }
 }
 

@@ -39,7 +39,7 @@ pub use handles::{
 pub use includes::resolve_includes;
 pub use inspection::{Inspection, Occupancy};
 pub use interop::Interop;
-pub(crate) use launch::OwnedLaunch;
+pub use launch::OwnedLaunch;
 pub use launch::{KernelInfo, Launch, PackedArgs};
 pub use overlap::SecondForm;
 pub use peers::Peers;
