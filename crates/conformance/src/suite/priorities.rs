@@ -13,6 +13,7 @@ scenarios![
     slow_kernels_bound_the_flight_of_any_stream,
     an_urgent_stream_is_served_ahead_of_busy_ones,
     busy_urgent_streams_starve_no_other,
+    a_throng_of_outranked_streams_gets_through_its_work,
 ];
 
 /// More streams than a GPU has hardware queues.
@@ -184,5 +185,23 @@ fn busy_urgent_streams_starve_no_other(cx: &Context) -> Outcome {
     });
     Fence::all(urgent.iter().map(Stream::cancel)).wait_sync()?;
     assert_holds(&stream, &data, &stepped(&[0; LEN], 0..100));
+    Ok(())
+}
+
+/// So many take turns: each lets its work run out before it sends more.
+fn a_throng_of_outranked_streams_gets_through_its_work(cx: &Context) -> Outcome {
+    const LAUNCHES: u32 = 300;
+    let rig = cx.open()?;
+    let (urgent, streams) = (urgent_stream(&rig)?, rig.streams::<{ 2 * MANY }>());
+    let ((start, gate), mut counters) = (Fence::manual(), Vec::new());
+    for stream in &streams {
+        let mut counter = stream.zeros(1)?;
+        gate.wait_async(stream)?;
+        let pause = Duration::from_micros(20);
+        (0..LAUNCHES).try_for_each(|_| rig.increment_after(stream, &mut counter, pause))?;
+        counters.push(counter);
+    }
+    start.complete();
+    counters.iter().for_each(|counter| assert_holds(&urgent, counter, &[LAUNCHES]));
     Ok(())
 }

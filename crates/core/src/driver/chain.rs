@@ -60,18 +60,15 @@ impl Chain {
     /// There must be a launch for each node. After an error the chain is only fit to be dropped.
     ///
     /// Nodes that stay as they are cost nothing, here or on the device.
-    pub(crate) fn rewrite<'a>(&mut self, launches: impl Iterator<Item = Launch<'a>>) -> Result<()> {
-        let (mut given, needed) = (0, self.nodes.len());
-        let pairs = launches.inspect(|_| given += 1).zip(&mut self.nodes).enumerate();
-        let mut changed = pairs
-            .filter_map(|(node, (launch, held))| held.replace(&launch).then_some((node, launch)));
+    pub(crate) fn rewrite(&mut self, launches: &[Launch<'_>]) -> Result<()> {
+        // A node that was left over would run an old launch again, with no error.
+        assert_eq!(launches.len(), self.nodes.len(), "a chain gets a launch for each node");
+        let changed = (0..launches.len()).filter(|&node| self.nodes[node].replace(&launches[node]));
+        let mut changed = changed.map(|node| (node, launches[node]));
         self.driver.call(|backend| {
             // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
             unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) }
-        })?;
-        // A node that was left over would run an old launch again, with no error.
-        assert_eq!(given, needed, "a chain gets a launch for each node");
-        Ok(())
+        })
     }
 
     pub(crate) fn launch(&mut self, stream: &NativeStream) -> Result<()> {

@@ -15,7 +15,7 @@ pub(crate) struct KernelLaunch {
 impl KernelLaunch {
     /// As an ordinary launch. Only a wired chain lets it overlap.
     #[inline]
-    pub(super) fn with<'a>(&self, operands: &'a Operands) -> Launch<'a> {
+    pub(crate) fn with<'a>(&self, operands: &'a Operands) -> Launch<'a> {
         Launch::new(self.kernel, self.config, operands.args()).overlapping(None)
     }
 

@@ -92,6 +92,7 @@ impl Flight {
 
     /// Closes a submission with each of the commands that are being issued, which a chain has given events.
     pub(crate) fn end_submissions_at(&mut self, events: &[Arc<Event>]) {
+        self.throttle.note_activity(&self.lane);
         let issued = self.issued();
         for (event, last) in events.iter().zip(issued + 1..) {
             if last > issued + 1 {

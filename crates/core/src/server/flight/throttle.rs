@@ -43,15 +43,17 @@ impl Throttle {
     pub(super) fn note_activity(&mut self, lane: &Lane) -> Option<Instant> {
         let now = (!cfg!(streamfence_loom)).then(Instant::now)?;
         self.presence.note_work(now);
+        self.presence.start(lane.server.config.overlap);
         self.look_around(lane);
         Some(now)
     }
 
     #[inline]
     fn look_around(&mut self, lane: &Lane) {
-        let rivals = match self.presence.is_competing() {
-            true if self.presence.is_outranked() => Rivals::Urgent,
-            true => Rivals::Many,
+        let rivals = match self.presence.is_outranked() {
+            true if self.presence.is_in_throng() => Rivals::UrgentInThrong,
+            true => Rivals::Urgent,
+            false if self.presence.is_competing() => Rivals::Many,
             false => Rivals::Few,
         };
         self.pace.adapt_to(Company { rivals, has_calls: lane.calls.is_regular() });
@@ -67,10 +69,13 @@ impl Throttle {
     #[inline]
     pub(super) fn learn(&mut self, lane: &Lane, is_empty: bool) {
         let Some(Ended { commands, issued }) = self.ended.take() else { return };
+        if is_empty && !self.has_held_back {
+            self.presence.stop();
+        }
         let began = issued.map(|issued| self.last_end.map_or(issued, |end| end.max(issued)));
         let time = began.map(|began| began.elapsed());
         self.last_end = (!is_empty).then(Instant::now);
-        if std::mem::take(&mut self.has_held_back) && is_empty {
+        if std::mem::take(&mut self.has_held_back) && is_empty && !self.pace.takes_turns() {
             return self.pace.note_starved(commands, time);
         }
         // With too few threads, ends are seen late. An outranked stream has to know all the same.
@@ -85,6 +90,11 @@ impl Throttle {
 impl Flight {
     pub(crate) fn pace(&self) -> &Pace {
         &self.throttle.pace
+    }
+
+    #[inline]
+    pub(crate) fn suits_overlap(&self) -> bool {
+        self.pace().is_quick() && self.throttle.presence.has_room_to_overlap()
     }
 
     /// Whether someone needs the next command issued.

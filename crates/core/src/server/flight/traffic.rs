@@ -14,12 +14,18 @@ use crate::util::sync::lock;
 
 /// CUDA's default. With no more streams than this, none is in another's way.
 const HARDWARE_QUEUES: usize = 8;
+/// The host cannot feed more streams than this in short batches.
+const THRONG: usize = 4 * HARDWARE_QUEUES;
+/// More streams than this keep the device and the driver busy without overlap, which then only costs.
+const MOST_OVERLAPPING: usize = 4;
 /// A priority counts as in use for this many seconds after its last work.
 const MEMORY: u64 = 5;
 
 pub(crate) struct Traffic {
     origin: Instant,
     streams: AtomicUsize,
+    /// Those with work in flight or held back at this moment, of the ones that [count](Presence::start).
+    running: AtomicUsize,
     activity: Mutex<Activity>,
     /// What the activity comes to.
     most_urgent: AtomicI32,
@@ -41,19 +47,20 @@ pub(super) struct Presence {
     priority: i32,
     /// When it last reported work. Once a second is enough, and keeps the lock off the launch path.
     second: Option<u64>,
+    is_running: bool,
 }
 
 impl Traffic {
     pub(crate) fn new() -> Arc<Self> {
-        let (streams, activity, most_urgent, is_heavy) = Default::default();
-        Arc::new(Self { origin: Instant::now(), streams, activity, most_urgent, is_heavy })
+        let (streams, running, activity, most_urgent, is_heavy) = Default::default();
+        Arc::new(Self { origin: Instant::now(), streams, running, activity, most_urgent, is_heavy })
     }
 
     /// A new stream's priority counts as in use, so that its first work finds the others ready.
     pub(super) fn join(self: &Arc<Self>, priority: i32) -> Presence {
         self.streams.fetch_add(1, Relaxed);
         self.report(priority, self.origin.elapsed().as_secs(), false);
-        Presence { traffic: Arc::clone(self), priority, second: None }
+        Presence { traffic: Arc::clone(self), priority, second: None, is_running: false }
     }
 
     fn report(&self, priority: i32, second: u64, has_work: bool) {
@@ -77,6 +84,27 @@ impl Presence {
         }
     }
 
+    /// Takes in that work is in flight. All streams share the count, so only those that it guides pay for it.
+    #[inline]
+    pub(super) fn start(&mut self, may_overlap: bool) {
+        if !self.is_running && (may_overlap || self.is_outranked()) {
+            self.is_running = true;
+            self.traffic.running.fetch_add(1, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn stop(&mut self) {
+        if std::mem::take(&mut self.is_running) {
+            self.traffic.running.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Whether no stream is likely to need the multiprocessors that waiting blocks would hold.
+    pub(super) fn has_room_to_overlap(&self) -> bool {
+        !self.is_outranked() && self.traffic.running.load(Relaxed) <= MOST_OVERLAPPING
+    }
+
     /// Whether a more urgent stream has had work lately.
     pub(super) fn is_outranked(&self) -> bool {
         self.traffic.most_urgent.load(Relaxed) < self.priority
@@ -87,6 +115,10 @@ impl Presence {
         self.is_outranked() || (self.traffic.is_heavy.load(Relaxed) && self.shares_a_queue())
     }
 
+    pub(super) fn is_in_throng(&self) -> bool {
+        self.traffic.running.load(Relaxed) > THRONG
+    }
+
     pub(super) fn shares_a_queue(&self) -> bool {
         self.traffic.streams.load(Relaxed) > HARDWARE_QUEUES
     }
@@ -94,6 +126,7 @@ impl Presence {
 
 impl Drop for Presence {
     fn drop(&mut self) {
+        self.stop();
         self.traffic.streams.fetch_sub(1, Relaxed);
     }
 }
@@ -132,6 +165,41 @@ mod tests {
         let work = [(100, few), (100, few), (101, many), (102, 1), (103, 1), (104, many), (106, 1)];
         let found = work.map(|(seconds, busy)| competes_after(seconds, busy));
         assert_eq!(found, [false, false, true, true, false, true, false]);
+    }
+
+    #[test]
+    fn a_throng_is_of_outranked_streams_that_are_running_now() {
+        let traffic = Traffic::new();
+        let mut streams: Vec<_> = (0..=THRONG).map(|_| traffic.join(0)).collect();
+        streams.iter_mut().for_each(|stream| stream.start(false));
+        assert!(!streams[0].is_in_throng());
+        let _urgent = traffic.join(-1);
+        streams.iter_mut().for_each(|stream| stream.start(false));
+        assert!(streams[0].is_in_throng());
+        streams[1].stop();
+        streams[0].start(false);
+        assert!(!streams[0].is_in_throng());
+    }
+
+    #[test]
+    fn overlap_depends_on_the_streams_that_are_running_now_and_on_urgent_ones() {
+        let traffic = Traffic::new();
+        let mut streams: Vec<_> = (0..100).map(|_| traffic.join(0)).collect();
+        streams.iter_mut().for_each(|stream| stream.note_work(traffic.origin));
+        let mut has_room_beside = |running| {
+            streams[..running].iter_mut().for_each(|stream| stream.start(true));
+            streams[running..].iter_mut().for_each(Presence::stop);
+            streams[0].has_room_to_overlap()
+        };
+        let [few, many] = [MOST_OVERLAPPING, MOST_OVERLAPPING + 1];
+        assert_eq!(
+            [few, few, many, 1, 100].map(&mut has_room_beside),
+            [true, true, false, true, false]
+        );
+        streams.truncate(few);
+        assert!(streams[0].has_room_to_overlap());
+        let _urgent = traffic.join(-1);
+        assert!(!streams[0].has_room_to_overlap());
     }
 
     #[test]

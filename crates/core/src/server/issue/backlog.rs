@@ -79,7 +79,7 @@ impl Backlog {
     /// Describes the commands that the next batch could hold. Each is looked at once.
     pub(super) fn survey(&mut self, flight: &Flight, has_neighbours: bool) -> &[Member] {
         let (server, reorders) = (&*flight.lane().server, flight.lane().reorders());
-        let overlaps = server.config.overlap && has_neighbours && flight.pace().suits_overlap();
+        let overlaps = server.config.overlap && has_neighbours && flight.suits_overlap();
         let is_open = |last: &Member| !matches!(last.form, Form::Last | Form::Apart(_));
         while self.members.len() < LONGEST
             && self.members.back().is_none_or(is_open)
@@ -149,19 +149,21 @@ impl Backlog {
     }
 
     /// The launches for a chain of the first few commands.
-    #[inline]
-    pub(super) fn chain(
-        &self,
-        commands: usize,
-        wiring: Option<&Wiring>,
-    ) -> impl Iterator<Item = Launch<'_>> {
-        let launches = (0..commands).filter_map(|index| Some((index, self.node(index)?)));
-        launches.enumerate().map(move |(node, (index, launch))| {
-            match wiring.is_some_and(|wiring| wiring.overlaps(node)) {
-                true => launch.overlapping(self.nodes[index].overlapping),
-                false => launch,
+    pub(super) fn chain(&self, commands: usize, wiring: Option<&Wiring>) -> Vec<Launch<'_>> {
+        let mut launches = Vec::with_capacity(commands);
+        for (command, node) in self.commands.iter().zip(&self.nodes).take(commands) {
+            let overlaps = wiring.is_some_and(|wiring| wiring.overlaps(launches.len()));
+            // Each is built in place. Passing it through an `Option` costs a tenth of a rewrite.
+            match (&command.op, &node.substitute) {
+                (Op::KernelLaunch(launch), _) => launches.push(launch.with(&command.operands)),
+                (_, Some(substitute)) => launches.push(substitute.launch()),
+                _ => continue,
             }
-        })
+            if overlaps && let Some(launch) = launches.last_mut() {
+                *launch = launch.overlapping(node.overlapping);
+            }
+        }
+        launches
     }
 
     /// The branches of that chain, if it has any.

@@ -4,8 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
 use super::backlog::Backlog;
 use super::call_batch::{CallBatch, Ran};
 use super::captured::CapturedGraphs;
@@ -113,15 +111,14 @@ impl Batcher {
             return Ok(Sent::Growing);
         };
         self.growth.end();
-        let nodes = || backlog.chain(plan.commands, None);
         self.underway = Some(match plan.route {
             Route::Alone => return Ok(self.alone(plan, backlog, flight)),
             Route::Chain(index, _) => return self.send_chain(index, plan, backlog, flight),
             Route::Fenced => {
-                match self.fenced.launch(&nodes().collect::<SmallVec<[_; FENCED_LENGTH]>>(), flight)
-                {
+                let run = backlog.chain(plan.commands, None);
+                match self.fenced.launch(&run, flight) {
                     Ok(true) => return Ok(self.batch(plan, backlog, flight)),
-                    Ok(false) => match self.fenced.build(nodes(), flight) {
+                    Ok(false) => match self.fenced.build(&run, flight) {
                         Some(job) => Underway::FencedChain(job),
                         None => return Ok(self.alone(Plan::alone(plan.end), backlog, flight)),
                     },
@@ -244,7 +241,7 @@ impl Batcher {
         };
         let load = backlog.load(plan.commands);
         let sent = chain
-            .rewrite(backlog.chain(plan.commands, wiring))
+            .rewrite(&backlog.chain(plan.commands, wiring))
             .and_then(|()| flight.enqueue(load, |stream| chain.launch(stream)));
         let output = backlog.take_output(plan.commands);
         if let Err(error) = sent {
@@ -363,7 +360,8 @@ fn build_chain(
     wiring: Option<&Wiring>,
     flight: &mut Flight,
 ) -> Job<Chain> {
-    let launches: Vec<_> = backlog.chain(commands, wiring).map(OwnedLaunch::from).collect();
+    let launches: Vec<_> =
+        backlog.chain(commands, wiring).into_iter().map(OwnedLaunch::from).collect();
     let branches = wiring.and_then(|wiring| wiring.branches.as_ref());
     let after: Option<Vec<Vec<_>>> =
         branches.map(|all| all.iter().map(|nodes| indices(*nodes).collect()).collect());

@@ -29,9 +29,8 @@ impl FencedChains {
         let Some(index) = self.chains.iter().position(is_free) else { return Ok(false) };
         self.credit = PRICE.min(self.credit + FENCED_LENGTH);
         let mut chain = self.chains.swap_remove(index);
-        let launched = chain
-            .rewrite(run.iter().copied())
-            .and_then(|()| flight.enqueue(1, |stream| chain.launch(stream)));
+        let launched =
+            chain.rewrite(run).and_then(|()| flight.enqueue(1, |stream| chain.launch(stream)));
         match launched {
             Ok(()) => {
                 flight.end_submissions_at(&chain.events);
@@ -43,9 +42,9 @@ impl FencedChains {
     }
 
     /// Has a helper build another chain, once enough launches have gone alone for want of one.
-    pub(super) fn build<'a>(
+    pub(super) fn build(
         &mut self,
-        run: impl Iterator<Item = Launch<'a>>,
+        run: &[Launch<'_>],
         flight: &mut Flight,
     ) -> Option<Job<Option<Chain>>> {
         self.credit += 1;
@@ -54,7 +53,7 @@ impl FencedChains {
         }
         self.credit = 0;
         let (run, stream): (Vec<_>, _) =
-            (run.map(OwnedLaunch::from).collect(), Arc::clone(flight.stream()));
+            (run.iter().copied().map(OwnedLaunch::from).collect(), Arc::clone(flight.stream()));
         Some(Job::beside(flight, move || {
             Chain::with_events(&stream, &OwnedLaunch::borrow_all(&run))
         }))

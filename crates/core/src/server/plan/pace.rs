@@ -17,6 +17,9 @@ const COMPETING: Duration = Duration::from_micros(300);
 const IN_STEP: Duration = Duration::from_micros(120);
 /// Fewer commands are not worth a capture, nor a cut of their own in a step.
 const WORTHWHILE: usize = 16;
+/// The fewest commands in a turn. Their measured time includes the wait for the host, so batches that
+/// were cut by time alone would get shorter whenever the host fell behind, and slow it further.
+const TURN: usize = 32;
 
 /// The work in flight that outlasts a wake-up of the host with much to spare, and with little.
 const AMPLE_FLIGHT: Duration = Duration::from_micros(2500);
@@ -44,6 +47,8 @@ pub(crate) enum Rivals {
     Few,
     Many,
     Urgent,
+    /// An urgent one, among so many others that they [take turns](Pace::takes_turns).
+    UrgentInThrong,
 }
 
 pub(crate) struct Pace {
@@ -82,7 +87,10 @@ impl Pace {
             return;
         }
         self.company = company;
-        if company.rivals == Rivals::Urgent {
+        if self.takes_turns() {
+            self.doublings = 0;
+        }
+        if matches!(company.rivals, Rivals::Urgent | Rivals::UrgentInThrong) {
             let guess = Some(self.each[0]).filter(|newest| !newest.is_zero());
             let unknown = self.each.iter_mut().filter(|each| each.is_zero());
             unknown.for_each(|each| *each = guess.unwrap_or(CAUTIOUS_GUESS));
@@ -135,11 +143,19 @@ impl Pace {
         self.most_in_flight
     }
 
-    /// Whether kernels are short enough to gain from starting early, and no stream is likely to need
-    /// the multiprocessors that waiting blocks would hold.
+    /// Whether nothing follows a long batch until that is done, so that the stream runs dry on purpose.
+    ///
+    /// A batch blocks its hardware queue only while it waits for its stream's last one. So these may
+    /// be long, which spares the host, and the other streams keep the device busy between them.
     #[inline]
-    pub(crate) fn suits_overlap(&self) -> bool {
-        self.company.rivals == Rivals::Few && self.estimate() < SLOW
+    pub(crate) fn takes_turns(&self) -> bool {
+        self.company.rivals == Rivals::UrgentInThrong
+    }
+
+    /// Whether kernels are short enough for the time between them to matter.
+    #[inline]
+    pub(crate) fn is_quick(&self) -> bool {
+        self.estimate() < SLOW
     }
 
     /// Other streams and delays make work look slower, so the quickest time is the truest. But an end
@@ -153,10 +169,15 @@ impl Pace {
         let Company { rivals, has_calls } = self.company;
         let (batch, flight) = match rivals {
             Rivals::Urgent => (COMPETING, LEAN_FLIGHT),
-            Rivals::Many if self.estimate() >= SLOW => (COMPETING, LEAN_FLIGHT),
+            Rivals::UrgentInThrong => (PLAIN, LEAN_FLIGHT),
+            Rivals::Many if !self.is_quick() => (COMPETING, LEAN_FLIGHT),
             Rivals::Many | Rivals::Few => (PLAIN, AMPLE_FLIGHT),
         };
-        let fewest = if has_calls { WORTHWHILE } else { SHORTEST };
+        let fewest = match has_calls {
+            _ if self.takes_turns() => TURN,
+            true => WORTHWHILE,
+            false => SHORTEST,
+        };
         let each = self.estimate().as_nanos().max(1) as u64;
         let within = |time: Duration| time.as_nanos() as u64 / each;
         let bounds =
@@ -168,8 +189,9 @@ impl Pace {
                 *longest = (1 << fits.ilog2()).min(LONGEST);
             }
         }
-        // One batch runs while the host follows up the last.
-        self.most_in_flight = (within(flight) << self.doublings).max(2 * self.longest as u64);
+        // Otherwise one batch runs while the host follows up the last.
+        let least = if self.takes_turns() { SHORTEST } else { 2 * self.longest };
+        self.most_in_flight = (within(flight) << self.doublings).max(least as u64);
     }
 }
 
@@ -238,6 +260,18 @@ mod tests {
     }
 
     #[test]
+    fn a_stream_that_takes_turns_has_long_batches_and_nothing_behind_them() {
+        let mut pace = in_company(true, false);
+        (0..9).for_each(|_| pace.note_starved(4, None));
+        assert!(!pace.takes_turns());
+        pace.adapt_to(Company { rivals: Rivals::UrgentInThrong, has_calls: false });
+        assert!(pace.takes_turns());
+        assert_eq!(bounds(&pace), (TURN, 6));
+        after(&mut pace, &[1000; 4]);
+        assert_eq!(bounds(&pace), (TURN, SHORTEST as u64));
+    }
+
+    #[test]
     fn among_many_streams_only_work_that_is_known_to_be_slow_is_bounded() {
         let mut pace = Pace::default();
         pace.adapt_to(Company { rivals: Rivals::Many, has_calls: false });
@@ -249,16 +283,13 @@ mod tests {
     }
 
     #[test]
-    fn overlap_is_for_short_kernels_on_a_stream_that_nobody_outranks() {
+    fn commands_are_quick_below_twenty_microseconds() {
         let pace = &mut Pace::default();
-        let suits = [19, 20].map(|micros| {
+        let are_quick = [19, 20].map(|micros| {
             after(pace, &[micros; 4]);
-            pace.suits_overlap()
+            pace.is_quick()
         });
-        assert_eq!(suits, [true, false]);
-        let outranked = &mut in_company(true, false);
-        after(outranked, &[1; 4]);
-        assert!(!outranked.suits_overlap());
+        assert_eq!(are_quick, [true, false]);
     }
 
     #[test]

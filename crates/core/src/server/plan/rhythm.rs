@@ -93,12 +93,6 @@ impl Rhythm {
         self.is_at_cut = true;
     }
 
-    /// Whether this round has just begun, and is likely to begin with a batch that has come before.
-    /// That reaches the device sooner than its commands would one by one, even if there is only one.
-    fn expects_first_batch(&self) -> bool {
-        self.round == 0 && self.is_in_known_round()
-    }
-
     /// Whether this round, with what is queued, has not got as far as one of the last two did.
     pub(crate) fn expects_more(&self, queued: usize) -> bool {
         self.last_rounds.iter().any(|commands| self.round + queued < *commands)
@@ -110,10 +104,11 @@ impl Rhythm {
         last == earlier && last <= LONGEST_PERIOD && self.round < last
     }
 
-    /// The length of the round that begins here, if the last two were alike and short.
+    /// The length of the round that begins here, if the last two were alike and short. As a chain, it
+    /// reaches the device sooner than its commands would one by one, even if there is only one.
     pub(crate) fn burst(&self) -> Option<usize> {
-        Some(self.last_rounds[0])
-            .filter(|commands| self.expects_first_batch() && *commands <= BURST)
+        let is_at_start = self.round == 0 && self.is_in_known_round();
+        Some(self.last_rounds[0]).filter(|commands| is_at_start && *commands <= BURST)
     }
 
     pub(crate) fn repeats(&self) -> bool {
@@ -199,14 +194,11 @@ mod tests {
     }
 
     #[test]
-    fn a_first_batch_is_expected_after_two_like_rounds_of_a_fair_length() {
-        let expects = |lengths: &[usize]| after_rounds(lengths).expects_first_batch();
-        assert!(expects(&[1, 1]) && expects(&[LONGEST_PERIOD; 2]));
-        assert!(!expects(&[8]) && !expects(&[8, 9]) && !expects(&[0, 0]));
-        assert!(!expects(&[LONGEST_PERIOD + 1; 2]));
-        let mut begun = after_rounds(&[8, 8]);
-        send(&mut begun, [0]);
-        assert!(!begun.expects_first_batch());
+    fn a_round_is_known_after_two_like_ones_of_a_fair_length() {
+        let is_known = |lengths: &[usize]| after_rounds(lengths).is_in_known_round();
+        assert!(is_known(&[1, 1]) && is_known(&[LONGEST_PERIOD; 2]));
+        assert!(!is_known(&[8]) && !is_known(&[8, 9]) && !is_known(&[0, 0]));
+        assert!(!is_known(&[LONGEST_PERIOD + 1; 2]));
     }
 
     #[test]
@@ -224,6 +216,9 @@ mod tests {
         let first_batch = |length| after_rounds(&[length; 2]).room().0;
         assert_eq!([3, BURST, BURST + 1].map(first_batch), [3, BURST, 8]);
         assert_eq!(after_rounds(&[4, 3]).burst(), None);
+        let mut begun = after_rounds(&[8, 8]);
+        send(&mut begun, [0]);
+        assert_eq!(begun.burst(), None);
     }
 
     #[test]
