@@ -1,6 +1,7 @@
 //! Leaving the backlog to grow. Without that, a server that keeps up with its submitter would only
 //! see short runs.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
@@ -16,8 +17,10 @@ const LONG_SILENCE: Duration = Duration::from_micros(50);
 /// A run that is cut short goes in odd pieces, which cost the host up to this much for each command.
 /// So even an idle device waits for the rest of it, while the submitter is quicker than that.
 const COST_IN_PIECES: Duration = Duration::from_micros(4);
-/// Collecting commands takes their submitter's lock, so a growing run is left alone for this long.
-const INTERVAL: Duration = Duration::from_micros(2);
+/// Collecting commands takes their submitter's lock and cache lines. So a growing run is left alone for
+/// the time of this many commands, within these bounds. The upper one is short of a silence.
+const COMMANDS_PER_LOOK: u32 = 4;
+const INTERVAL: Range<Duration> = Duration::from_micros(2)..Duration::from_micros(8);
 
 #[derive(Default)]
 pub(super) struct Growth(Option<Growing>);
@@ -30,7 +33,10 @@ struct Growing {
 
 impl Growth {
     pub(super) fn has_just_grown(&self) -> bool {
-        self.0.as_ref().is_some_and(|growing| growing.last_grew.elapsed() < INTERVAL)
+        self.0.as_ref().is_some_and(|Growing { len, began, last_grew }| {
+            let interval = (*last_grew - *began) * COMMANDS_PER_LOOK / *len as u32;
+            last_grew.elapsed() < interval.clamp(INTERVAL.start, INTERVAL.end)
+        })
     }
 
     pub(super) fn end(&mut self) {

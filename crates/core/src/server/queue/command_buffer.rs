@@ -20,8 +20,15 @@ pub(crate) enum Entry {
 
 /// An entry as it is stored. Plain launches are the many, so the rest make way for them.
 enum Stored {
-    Launch { kernel: RawKernel, shape: [[u32; 3]; 2], shared_bytes: usize, words: u32, site: Site },
-    Command(Box<Command>),
+    Launch {
+        kernel: RawKernel,
+        shape: [[u32; 3]; 2],
+        shared_bytes: usize,
+        words: u32,
+        site: Site,
+    },
+    /// The next of the buffer's `commands`.
+    Command,
     Fence(u64, Fence),
 }
 
@@ -30,6 +37,7 @@ pub(crate) struct CommandBuffer {
     entries: Vec<Stored>,
     /// The launches' arguments, one after another.
     words: Vec<u64>,
+    commands: Vec<Command>,
 }
 
 impl CommandBuffer {
@@ -86,7 +94,10 @@ impl CommandBuffer {
 
     pub(super) fn add(&mut self, entry: Entry) {
         self.entries.push(match entry {
-            Entry::Command(command) => Stored::Command(Box::new(command)),
+            Entry::Command(command) => {
+                self.commands.push(command);
+                Stored::Command
+            }
             Entry::Fence(number, fence) => Stored::Fence(number, fence),
         });
     }
@@ -94,12 +105,13 @@ impl CommandBuffer {
     pub(crate) fn trim(&mut self) {
         self.entries.shrink_to_fit();
         self.words.shrink_to_fit();
+        self.commands.shrink_to_fit();
     }
 
     /// Hands over each entry in order, and leaves this empty.
     #[inline]
     pub(crate) fn drain(&mut self, mut receive: impl FnMut(Entry)) {
-        let mut rest = self.words.as_slice();
+        let (mut rest, mut commands) = (self.words.as_slice(), self.commands.drain(..));
         for stored in self.entries.drain(..) {
             receive(match stored {
                 Stored::Launch { kernel, shape: [grid, block], shared_bytes, words, site } => {
@@ -108,7 +120,7 @@ impl CommandBuffer {
                     let config = LaunchConfig { shared_bytes, ..LaunchConfig::new(grid, block) };
                     launch_entry(kernel, config, args, site)
                 }
-                Stored::Command(command) => Entry::Command(*command),
+                Stored::Command => Entry::Command(commands.next().expect("`add` stores both")),
                 Stored::Fence(number, fence) => Entry::Fence(number, fence),
             });
         }
