@@ -10,7 +10,7 @@ use streamfence_core::{Error, ErrorKind, Result};
 
 use super::forward::{require, translate};
 use super::graphs::{Needs, Origin};
-use super::ledger::{Checked, Ledger};
+use super::ledger::{Checked, Entry, Ledger};
 use super::{Call, Instrumented, Object};
 
 /// A capture that has begun.
@@ -42,6 +42,13 @@ fn begin_update(ledger: &mut Ledger, graph: RawGraph) -> Checked<(RawGraph, u64)
     };
     entry.origin = Origin::FailedUpdate;
     Ok((RawGraph(entry.inner), first))
+}
+
+/// Makes the graph a sound one again, and gives its entry.
+fn end_update(ledger: &mut Ledger, graph: RawGraph, first: u64) -> Option<&mut Entry> {
+    let entry = ledger.get(Object::Graph, graph.0).ok()?;
+    entry.origin = Origin::Capture(first);
+    Some(entry)
 }
 
 /// Destroys a capture that an injected fault keeps from the caller.
@@ -135,11 +142,8 @@ unsafe impl<B: ComputeBackend> Captures for Instrumented<B> {
         // SAFETY: the graph is of a capture, and the new one and all that it needs are live.
         let updated = unsafe { self.inner_captures()?.update_from(inner, from)? };
         self.ledger(|ledger| {
-            if let Ok(entry) = ledger.get(Object::Graph, graph.0) {
-                entry.origin = Origin::Capture(first);
-                if updated {
-                    entry.needs = needs;
-                }
+            if let Some(entry) = end_update(ledger, graph, first).filter(|_| updated) {
+                entry.needs = needs;
             }
         });
         Ok(updated)
@@ -173,11 +177,7 @@ unsafe impl<B: ComputeBackend> Captures for Instrumented<B> {
         })?;
         // SAFETY: the graph, its first capture and the kernel are live.
         unsafe { self.inner_captures()?.rewrite_launch(inner, node, launch) }?;
-        self.ledger(|ledger| {
-            if let Ok(entry) = ledger.get(Object::Graph, graph.0) {
-                entry.origin = Origin::Capture(first);
-            }
-        });
+        self.ledger(|ledger| _ = end_update(ledger, graph, first));
         Ok(())
     }
 
