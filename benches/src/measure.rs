@@ -7,15 +7,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use anyhow::{Result, anyhow, ensure};
 use streamfence::{Device, ServerStats};
 
 use crate::contenders::Skip;
 use crate::contenders::settings::{GUESTS, overlaps};
-use crate::report::{Cell, Figure, Outcome};
+use crate::report::{Cell, Figure, Outcome, Unit};
 use crate::scenario::{Pace, Round, Scenario, Setup, Trial};
 use crate::seat::Seat;
 use crate::settle::settle;
@@ -33,9 +33,10 @@ pub struct Budget {
 }
 
 impl Budget {
-    fn allows(&self, pace: Pace, rounds: usize, spent: Duration) -> bool {
+    fn allows(&self, scenario: &Scenario, rounds: usize, spent: Duration) -> bool {
         let time = if rounds < 3 { self.limit } else { self.round * 3 * self.rounds as u32 };
-        rounds == 0 || (pace != Pace::Once && rounds < self.rounds && spent < time)
+        let has_time = spent < time || scenario.is_unsteady;
+        rounds == 0 || (scenario.pace != Pace::Once && rounds < self.rounds && has_time)
     }
 }
 
@@ -49,7 +50,7 @@ pub fn measure(scenario: &Scenario, seats: &[Arc<Seat>], budget: Budget) -> Vec<
         .collect();
     for _ in 0..budget.rounds {
         for player in &mut players {
-            if budget.allows(scenario.pace, player.rounds.len(), player.spent) {
+            if budget.allows(scenario, player.rounds.len(), player.spent) {
                 player.take_turn();
             }
         }
@@ -79,24 +80,26 @@ impl Player {
     ) -> Self {
         let ((turns, turn), (answer, answers)) = (mpsc::channel(), mpsc::channel());
         let (its_seat, setup) = (Arc::clone(seat), Arc::clone(setup));
-        let pace = scenario.pace;
+        let Scenario { pace, unit, copies, .. } = *scenario;
         let settling = scenario.time_to_overlap().filter(|_| overlaps(name, &seat.info));
         let warm_up = move || {
             let (trial, server) = its_seat.watch(&*setup);
             let overlapping = server.clone().zip(settling);
             let mut warm = Warm::up(trial?, pace, budget.round)?;
             if let Some((server, patience)) = overlapping {
-                warm.settle(&server, patience)?;
+                settle(|| server.stats(), patience, || warm.play().map(drop))?;
             }
             warm.counted = server.filter(|_| crate::wants_stats()).map(|it| (it.stats(), it));
             anyhow::Ok(warm)
         };
         let spawned = thread::Builder::new().name(name.into()).spawn(move || {
-            let mut warm = None;
+            let mut warm = Vec::new();
             for () in turn {
-                let played = catch_unwind(AssertUnwindSafe(|| match &mut warm {
-                    Some(warm) => Warm::play(warm),
-                    None => warm.insert(warm_up()?).play(),
+                let played = catch_unwind(AssertUnwindSafe(|| {
+                    while warm.len() < copies {
+                        warm.push(warm_up()?);
+                    }
+                    play_best(&mut warm, unit)
                 }));
                 let _ = answer.send(played.unwrap_or_else(|panic| {
                     let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -104,13 +107,13 @@ impl Player {
                     Err(anyhow!("it panicked: {}", text.unwrap_or("no message")))
                 }));
             }
-            if let Some((before, server)) = warm.and_then(|warm| warm.counted) {
+            if let Some((before, server)) = warm.pop().and_then(|warm| warm.counted) {
                 eprintln!(
                     "\n{name}, once warm: {before:?}\n{name}, at the end: {:?}",
                     server.stats()
                 );
             }
-            drop(answer);
+            drop((warm, answer));
         });
         let stuck =
             seat.is_stuck.load(Relaxed).then(|| anyhow!("it is stuck in an earlier scenario"));
@@ -159,6 +162,16 @@ impl Player {
     }
 }
 
+/// Plays a round of each copy, and gives the best.
+fn play_best(copies: &mut [Warm], unit: Unit) -> Result<(Vec<f64>, Duration)> {
+    let rounds = copies.iter_mut().map(Warm::play).collect::<Result<Vec<_>>>()?;
+    let cost = |(samples, _): &(Vec<f64>, _)| {
+        let median = Figure::of(unit, slice::from_ref(samples)).median;
+        if unit.more_is_better() { -median } else { median }
+    };
+    Ok(rounds.into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there is a copy"))
+}
+
 /// A trial that has warmed up.
 struct Warm {
     trial: Trial,
@@ -188,10 +201,6 @@ impl Warm {
         Ok(warm)
     }
 
-    fn settle(&mut self, server: &Device, patience: Duration) -> Result<()> {
-        settle(|| server.stats(), patience, || self.play().map(drop)).map(drop)
-    }
-
     fn play(&mut self) -> Result<(Vec<f64>, Duration)> {
         self.next.seed += 1;
         let start = Instant::now();
@@ -209,7 +218,6 @@ mod tests {
     use super::*;
     use crate::contenders::{Entrant, skip};
     use crate::goal::Goal;
-    use crate::report::Unit;
 
     const LONG: Duration = Duration::from_secs(3600);
     const BUDGET: Budget = Budget { round: LONG, rounds: 3, limit: LONG, patience: LONG };
@@ -234,6 +242,32 @@ mod tests {
         assert_eq!(*TURNS.lock().unwrap(), "...a...babab");
         let expected = Figure { median: 64.0, p99: 64.0, spread: Some(0.0), samples: 3 };
         assert!(cells.iter().all(|cell| cell.outcome == Outcome::Measured(expected)));
+    }
+
+    #[test]
+    fn the_best_copy_counts() {
+        for (unit, best) in [(Unit::Seconds, 1.0), (Unit::PerSecond, 3.0)] {
+            let figures = Mutex::new(vec![2.0, 1.0, 3.0, 2.0]);
+            let scenario = Scenario::new("", unit, move |_| {
+                let figure = figures.lock().unwrap().pop().unwrap();
+                Ok(move |_| Ok(vec![figure]))
+            });
+            let scenario = Scenario { copies: 4, ..scenario.pace(Pace::Cold) };
+            let outcome = &measure(&scenario, &seats(&["a"]), BUDGET)[0].outcome;
+            assert!(matches!(outcome, Outcome::Measured(figure) if figure.median == best));
+        }
+    }
+
+    #[test]
+    fn an_unsteady_scenario_gets_every_round_however_slow() {
+        let budget = Budget { round: Duration::ZERO, limit: Duration::ZERO, ..BUDGET };
+        let rounds =
+            |scenario: Scenario| match measure(&scenario, &seats(&["a"]), budget)[0].outcome {
+                Outcome::Measured(figure) => figure.samples,
+                _ => 0,
+            };
+        let slow = || Scenario::new("", Unit::Count, |_| Ok(|_| Ok(vec![1.0]))).pace(Pace::Cold);
+        assert_eq!([slow(), slow().unsteady()].map(rounds), [1, 3]);
     }
 
     #[test]

@@ -39,6 +39,10 @@ pub struct Scenario {
     pub name: String,
     pub unit: Unit,
     pub pace: Pace,
+    /// How often each contender is set up. In each round, the best of those counts.
+    pub copies: usize,
+    /// Whether it gets all its rounds, however slow they are.
+    pub is_unsteady: bool,
     pub goals: Vec<Goal>,
     /// Run for each contender.
     pub setup: Setup,
@@ -60,11 +64,22 @@ impl Scenario {
         setup: impl Fn(&Seat) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
         let (pace, goals, baselines) = (Pace::Growing(1, 1 << 20), Vec::new(), Vec::new());
-        Self { name: name.into(), unit, pace, goals, setup: boxed(setup), baselines }
+        let (name, setup) = (name.into(), boxed(setup));
+        Self { name, unit, pace, copies: 1, is_unsteady: false, goals, setup, baselines }
     }
 
     pub fn pace(self, pace: Pace) -> Self {
         Self { pace, ..self }
+    }
+
+    /// For tiny kernels on one stream. The device runs those at a rate that differs from stream to
+    /// stream, with where its buffers and graphs happen to lie, by more than some goals' margins.
+    pub fn best_of_several(self) -> Self {
+        Self { copies: 4, ..self }
+    }
+
+    pub fn unsteady(self) -> Self {
+        Self { is_unsteady: true, ..self }
     }
 
     pub fn goals(mut self, goals: impl IntoIterator<Item = Goal>) -> Self {

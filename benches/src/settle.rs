@@ -13,12 +13,12 @@ use streamfence::ServerStats;
 const PAUSE: Duration = Duration::from_millis(5);
 
 /// Plays rounds until nearly all of one is overlapped, or overlap has not risen for `patience`, and
-/// for at most four times that. Gives the last round's overlapped commands and its launches.
+/// for at most four times that.
 pub fn settle(
     stats: impl Fn() -> ServerStats,
     patience: Duration,
     mut round: impl FnMut() -> Result<()>,
-) -> Result<(u64, u64)> {
+) -> Result<()> {
     let start = Instant::now();
     let (mut most, mut risen) = (0, start);
     loop {
@@ -34,7 +34,7 @@ pub fn settle(
         // A replay counts no launches.
         let is_full = launches > 0 && overlapped > launches - launches / 32;
         if is_full || risen.elapsed() >= patience || start.elapsed() >= patience * 4 {
-            return Ok((overlapped, launches));
+            return Ok(());
         }
         thread::sleep(PAUSE);
     }
@@ -46,8 +46,8 @@ mod tests {
 
     use super::*;
 
-    /// Each round has 100 launches, of which these many are overlapped.
-    fn settled(patience: Duration, overlapped: &[u64]) -> (u64, u64) {
+    /// Each round has 100 launches, of which these many are overlapped. Gives the rounds played.
+    fn settled(patience: Duration, overlapped: &[u64]) -> u64 {
         let (stats, mut rounds) = (Cell::new(ServerStats::default()), overlapped.iter());
         let round = || {
             let mut now = stats.get();
@@ -56,16 +56,17 @@ mod tests {
             stats.set(now);
             Ok(())
         };
-        settle(|| stats.get(), patience, round).unwrap()
+        settle(|| stats.get(), patience, round).unwrap();
+        stats.get().launches / 100
     }
 
     #[test]
     fn the_first_overlapped_kernel_does_not_end_the_warm_up() {
-        assert_eq!(settled(Duration::from_secs(3600), &[0, 0, 40, 40, 99]), (99, 100));
+        assert_eq!(settled(Duration::from_secs(3600), &[0, 0, 40, 40, 99, 99]), 5);
     }
 
     #[test]
     fn work_that_never_overlaps_ends_it_too() {
-        assert_eq!(settled(Duration::ZERO, &[0]), (0, 100));
+        assert_eq!(settled(Duration::ZERO, &[0, 0]), 1);
     }
 }

@@ -38,6 +38,7 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
             DRIVER => trial(arrays, DriverQueue::new(&seat.info, &program)?),
             _ => trial(arrays, ServerQueue::for_seat(seat, &program)?),
         })
+        .best_of_several()
     };
     // The CPU runs a stream's launches one at a time.
     let (roles, is_cpu) = (Roles::on(info), info.backend == "cpu");

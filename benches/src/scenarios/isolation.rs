@@ -149,6 +149,7 @@ fn busy_rate(count: usize) -> Scenario {
     })
     .baseline(ALONE, move |seat| Flood::new(seat, count, None).map(trial))
     .pace(Pace::Growing(1, 1))
+    .unsteady()
 }
 
 /// A thousand streams that wait for one long kernel.

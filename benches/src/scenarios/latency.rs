@@ -36,7 +36,7 @@ pub fn all(roles: Roles, quick: bool) -> Vec<Scenario> {
             .goals([Goal::time(1.3, DRIVER)]),
     ];
     let short = [(2, 1.0), (4, 1.3), (8, 1.7)]
-        .map(|(length, least)| burst(length).goals([Goal::speed(least, DRIVER)]));
+        .map(|(length, least)| burst(length).best_of_several().goals([Goal::speed(least, DRIVER)]));
     let bursts = short.into_iter().chain([16, 32, 64].map(burst));
     singles.into_iter().chain(bursts.map(|burst| burst.no_slower_tuned(roles))).collect()
 }

@@ -3,9 +3,8 @@
 
 __device__ inline unsigned element() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// `input` has 16 words.
 extern "C" __global__ void absorb(unsigned* x, const unsigned* input) {
-    x[element()] = x[element()] * 3 + input[element() % 16];
+    x[element()] = x[element()] * 3 + input[element()];
 }
 
 // It leaves `zeros` dirty for whoever gets that memory next.

@@ -25,6 +25,8 @@ const ADVANCE_BF16: usize = 3;
 const RUN: usize = 64;
 const WORDS: usize = 1024;
 const OVER_WORDS: LaunchConfig = LaunchConfig::new([WORDS as u32 / 256, 1, 1], [256, 1, 1]);
+const UPLOAD_WORDS: usize = 16;
+const OVER_UPLOAD: LaunchConfig = LaunchConfig::new([1; 3], [UPLOAD_WORDS as u32, 1, 1]);
 /// The product is that of a row and a square matrix, as wide as the smallest Llama.
 const WIDTH: usize = 576;
 const OVER_ROW: LaunchConfig = LaunchConfig::new([WIDTH as u32 / 192, 1, 1], [192, 1, 1]);
@@ -64,7 +66,7 @@ pub fn all(info: &DeviceInfo) -> Vec<Scenario> {
             .goals([Goal::speed(least, DRIVER)]);
         match work {
             Work::Product => scenario.baseline(UNKEYED, move |seat| setup(seat, false)),
-            _ => scenario,
+            _ => scenario.best_of_several(),
         }
     };
     rows.map(scenario).into()
@@ -81,21 +83,22 @@ fn arguments(round: Round) -> Vec<u32> {
 
 /// Each repeat makes `3 x + k` of every word.
 fn transfers(work: Work, mut queue: impl Queue + 'static) -> Result<Trial> {
-    let (mut x, y) = (queue.zeros(4 * WORDS)?, queue.alloc(4 * WORDS)?);
+    let bytes = 4 * if work == Work::Upload { UPLOAD_WORDS } else { WORDS };
+    let (mut x, y) = (queue.zeros(bytes)?, queue.alloc(bytes)?);
     // An upload's words differ, so that one in the wrong place shows.
-    let spread = move |k: u32| -> [u32; 16] {
+    let spread = move |k: u32| -> [u32; UPLOAD_WORDS] {
         array::from_fn(|index| if work == Work::Upload { k.rotate_left(index as u32) } else { k })
     };
-    let mut expected = [0u32; 16];
+    let mut expected = [0u32; UPLOAD_WORDS];
     Ok(Box::new(move |round| {
         let arguments = arguments(round);
-        // SAFETY: the arguments match, and each buffer but the upload has a word for each thread.
+        // SAFETY: the arguments match, and each buffer has a word for each thread.
         let time = seconds(|| unsafe {
             for &k in &arguments {
                 match work {
                     Work::Upload => {
                         let input = queue.upload(&spread(k))?;
-                        queue.launch(ABSORB, OVER_WORDS, &[InOut(&x), In(&input)])?;
+                        queue.launch(ABSORB, OVER_UPLOAD, &[InOut(&x), In(&input)])?;
                     }
                     Work::Zeros => {
                         let zeros = queue.zeros(4 * WORDS)?;
@@ -112,7 +115,10 @@ fn transfers(work: Work, mut queue: impl Queue + 'static) -> Result<Trial> {
         for words in arguments.iter().map(|&k| spread(k)) {
             expected = array::from_fn(|i| expected[i].wrapping_mul(3).wrapping_add(words[i]));
         }
-        ensure!(queue.read(&x)?.chunks(16).all(|words| words == expected), "wrong result");
+        ensure!(
+            queue.read(&x)?.chunks(UPLOAD_WORDS).all(|words| words == expected),
+            "wrong result"
+        );
         Ok(vec![time / arguments.len() as f64])
     }))
 }

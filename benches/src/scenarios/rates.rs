@@ -26,7 +26,7 @@ pub fn all(roles: Roles) -> Vec<Scenario> {
         rate(format!("launches, kernels of {micros} µs"), kernels, 1)
     };
     vec![
-        rate("launches, 1 thread".into(), Kernels::Same, 1).goals([
+        rate("launches, 1 thread".into(), Kernels::Same, 1).best_of_several().goals([
             Goal::speed(2.0, DRIVER),
             Goal::speed(0.9, CHAINS),
             Goal::speed(4.0, CUBECL),

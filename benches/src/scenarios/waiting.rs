@@ -17,6 +17,9 @@ use crate::workload::{Checked, Kernels, Step, steps};
 /// The lengths of the waits that repeat.
 const LENGTHS: [Duration; 3] =
     [Duration::from_micros(500), Duration::from_millis(3), Duration::from_millis(20)];
+const NAPPING: &str = "driver, napping";
+/// How long before the end that contender asks to be woken. The system adds 50 µs or more.
+const EARLY: Duration = Duration::from_micros(200);
 
 pub fn all(is_cpu: bool, quick: bool) -> Vec<Scenario> {
     let mut all = vec![long_wait().pace(Pace::Once).goals([Goal::AtMost(0.03)])];
@@ -114,43 +117,69 @@ fn repeated(length: Duration, what: &str) -> String {
     format!("repeated wait of {} ms: {what}", length.as_micros() as f64 / 1e3)
 }
 
-/// Launches kernels of one length and waits for each. Gives how much longer than its kernel each took.
-fn wait_for_each(lane: &mut Checked, length: Duration, round: Round) -> Result<Vec<f64>> {
-    let steps = steps(Kernels::Lasting(length), round.size, round.seed);
-    let late = |step: &Step| {
-        let time = seconds(|| lane.launch(*step).and_then(|()| lane.wait()))?;
-        Ok((time - length.as_secs_f64()).max(0.0))
-    };
-    let times = steps.iter().map(late).collect::<Result<_>>()?;
-    lane.check(&steps).map(|()| times)
+/// Launches kernels of one length, and waits for each.
+struct Repeater {
+    lane: Checked,
+    length: Duration,
+    /// How long it sleeps before it begins to wait.
+    nap: Duration,
 }
 
-/// A lane that has seen the length repeat.
-fn accustomed(seat: &Seat, length: Duration) -> Result<Checked> {
-    let mut lane = lane_with_clock(seat)?;
-    wait_for_each(&mut lane, length, Round { seed: 0, size: if seat.quick { 1 } else { 4 } })?;
-    Ok(lane)
+impl Repeater {
+    /// It has seen the length repeat.
+    fn new(seat: &Seat, length: Duration) -> Result<Self> {
+        let mut repeater = Self { lane: lane_with_clock(seat)?, length, nap: Duration::ZERO };
+        repeater.play(Round { seed: 0, size: if seat.quick { 1 } else { 4 } })?;
+        Ok(repeater)
+    }
+
+    /// What one thread pays on this machine if it knows the length, which is the least that we could.
+    fn napping(seat: &Seat, length: Duration) -> Result<Self> {
+        if seat.info.backend != "cuda" {
+            return skip("it needs CUDA");
+        }
+        let lane = Checked::new(Driver::untracked(&seat.info)?.lane()?);
+        Ok(Self { lane, length, nap: length - EARLY })
+    }
+
+    /// Gives how much longer than its kernel each launch and wait took.
+    fn play(&mut self, round: Round) -> Result<Vec<f64>> {
+        let Self { lane, length, nap } = self;
+        let steps = steps(Kernels::Lasting(*length), round.size, round.seed);
+        let late = |step: &Step| {
+            let time = seconds(|| {
+                lane.launch(*step)?;
+                thread::sleep(*nap);
+                lane.wait()
+            })?;
+            Ok((time - length.as_secs_f64()).max(0.0))
+        };
+        let times = steps.iter().map(late).collect::<Result<_>>()?;
+        lane.check(&steps).map(|()| times)
+    }
 }
 
 fn lateness(length: Duration, waits: usize) -> Scenario {
-    Scenario::new(repeated(length, "lateness"), Unit::Seconds, move |seat| {
-        let mut lane = accustomed(seat, length)?;
-        Ok(move |round| wait_for_each(&mut lane, length, round))
-    })
-    .pace(Pace::Growing(waits, 1 << 10))
-    .goals([Goal::Within(40e-6, DRIVER)])
+    let trial = |mut repeater: Repeater| move |round| repeater.play(round);
+    let name = repeated(length, "lateness");
+    Scenario::new(name, Unit::Seconds, move |seat| Repeater::new(seat, length).map(trial))
+        .baseline(NAPPING, move |seat| Repeater::napping(seat, length).map(trial))
+        .pace(Pace::Growing(waits, 1 << 10))
+        .goals([Goal::Within(40e-6, DRIVER)])
 }
 
 /// The whole process's CPU time for each wait. One long round, since that clock can be coarse.
 fn cpu_per_wait(length: Duration) -> Scenario {
-    Scenario::new(repeated(length, "CPU time"), Unit::Seconds, move |seat| {
-        let mut lane = accustomed(seat, length)?;
+    let trial = move |seat: &Seat, mut repeater: Repeater| {
         let size = (span(seat) / if seat.quick { 4 } else { 1 }).div_duration_f64(length) as usize;
-        Ok(move |round| {
+        move |round| {
             let cpu = ProcessTime::try_now()?;
-            wait_for_each(&mut lane, length, Round { size, ..round })?;
+            repeater.play(Round { size, ..round })?;
             Ok(vec![cpu.try_elapsed()?.as_secs_f64() / size as f64])
-        })
-    })
-    .pace(Pace::Once)
+        }
+    };
+    let name = repeated(length, "CPU time");
+    Scenario::new(name, Unit::Seconds, move |seat| Ok(trial(seat, Repeater::new(seat, length)?)))
+        .baseline(NAPPING, move |seat| Ok(trial(seat, Repeater::napping(seat, length)?)))
+        .pace(Pace::Once)
 }

@@ -141,7 +141,6 @@ pub fn run(
 fn compete(ways: &mut [Way<'_>]) -> Result<()> {
     let (reference, prompts) = (ways[0].name, ways[0].lanes.len());
     let mut expected: Vec<Vec<u32>> = Vec::new();
-    // One prompt comes first, since a server goes on treating streams as rivals for a second or two.
     for (column, lanes) in [1, prompts].into_iter().enumerate() {
         for round in 0..=ROUNDS {
             for way in &mut *ways {
