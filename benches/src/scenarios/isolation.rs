@@ -139,6 +139,7 @@ fn urgent_trips(count: usize) -> Scenario {
     })
     .baseline("at their priority", move |seat| Flood::new(seat, count, Some(0)).map(trial))
     .pace(Pace::Growing(1, 1))
+    .unsteady()
 }
 
 fn busy_rate(count: usize) -> Scenario {
