@@ -32,3 +32,15 @@ impl CallKey {
         self.buffers.iter().any(|buffer| buffer.contains(&address.0))
     }
 }
+
+#[cfg(all(test, not(streamfence_loom)))]
+mod tests {
+    use super::*;
+
+    /// A stream would show it only if the planner's hashes of two closures' types collided.
+    #[test]
+    fn two_types_of_closure_never_share_a_key() {
+        let key = || CallKey::new::<u8>(&[1], std::iter::empty());
+        assert!(key() == key() && key() != CallKey::new::<u16>(&[1], std::iter::empty()));
+    }
+}
