@@ -43,7 +43,7 @@ struct State {
 /// The end of a branch.
 #[derive(Default)]
 struct Tail {
-    /// The entries that its next one follows.
+    /// The entries that its next one follows, perhaps with repeats.
     entries: Vec<usize>,
     /// Whether there is a fence behind them, which nothing may pass.
     is_fenced: bool,
@@ -229,9 +229,12 @@ impl Recorder for Branch {
     fn fence(&self) -> Fence {
         let fence = Fence::resolved(Err(runs_nothing()));
         let noted = self.tape.with(|state| {
-            state.tails[self.index].is_fenced = true;
-            let tail = state.tails[self.index].entries.clone();
-            Ok(state.fences.insert(fence.identity(), (fence.clone(), tail)))
+            let Tail { entries, is_fenced } = &mut state.tails[self.index];
+            *is_fenced = true;
+            // Otherwise, branches that keep waiting for each other would double their lists each time.
+            entries.sort_unstable();
+            entries.dedup();
+            Ok(state.fences.insert(fence.identity(), (fence.clone(), entries.clone())))
         });
         noted.map_or_else(|error| Fence::resolved(Err(error)), |_| fence)
     }
@@ -244,10 +247,7 @@ impl Recorder for Branch {
                      launches the graph wait for this one",
                 )
             })?;
-            let tail = &mut state.tails[self.index].entries;
-            tail.extend(entries);
-            tail.sort_unstable();
-            tail.dedup();
+            state.tails[self.index].entries.extend(entries);
             Ok(())
         })
     }
