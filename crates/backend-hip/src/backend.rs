@@ -11,8 +11,8 @@ use crate::escort::{Escort, Escorts};
 use crate::event::Event;
 use crate::memory::{self, Pool};
 use crate::module::Module;
-use crate::status::{OUT_OF_MEMORY, Status};
-use crate::wear::HEADROOM;
+use crate::status::OUT_OF_MEMORY;
+use crate::wear::check_headroom;
 use crate::{stream, trial};
 use streamfence_core::backend::support::Transfers;
 
@@ -144,8 +144,8 @@ unsafe impl ComputeBackend for HipBackend {
             return Err(too_large(bytes, all).with_native_code(OUT_OF_MEMORY));
         }
         self.context.with(|api| {
-            if self.transfers.is_some() && memory::available(api)? < bytes + HEADROOM {
-                return Err(Status { call: "the check of free memory", code: OUT_OF_MEMORY });
+            if self.context.info.capabilities.batching {
+                check_headroom(api, bytes)?;
             }
             match &self.pool {
                 Some(pool) => pool.allocate(api, bytes),

@@ -15,6 +15,7 @@ use crate::device::Context;
 use crate::event::Event;
 use crate::memory;
 use crate::status::OUT_OF_MEMORY;
+use crate::wear::check_headroom;
 
 // SAFETY: each method is the runtime's call of the same meaning, and a process has one set of
 // addresses for a device.
@@ -40,6 +41,9 @@ unsafe impl SharedMemory for Context {
         }
         // SAFETY: the runtime writes a handle, and nothing has seen what is freed here.
         self.with(|api| unsafe {
+            if self.info.capabilities.batching {
+                check_headroom(api, bytes)?;
+            }
             let memory = memory::allocate_plain(api, bytes)?;
             let handle = written(|handle| api.hipIpcGetMemHandle(handle, memory.as_ptr()))
                 .inspect_err(|_| _ = api.hipFree(memory.as_ptr()))?;

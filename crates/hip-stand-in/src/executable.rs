@@ -200,6 +200,9 @@ extern "C" fn hipGraphExecDestroy(handle: usize) -> hipError_t {
         let executable = EXECUTABLES.get(handle)?;
         let executable = executable.lock().unwrap();
         require(executable.last_launch.is_complete() != Ok(false), INVALID_VALUE)?;
+        if has_flaw("blocking-destroys") {
+            drain_all()?;
+        }
         EXECUTABLES.remove(handle)?;
         let Some(chain) = executable.chain else { return Ok(()) };
         // SAFETY: the chain is not in flight, and its handle is gone.

@@ -27,8 +27,8 @@
 //! | variable | values |
 //! |---|---|
 //! | `HIP_STAND_IN_OVER` | `cpu` for two CPU devices (the default), `cuda` for two on GPU 0 |
-//! | `HIP_STAND_IN_ROCM` | the version to behave as, 6.3 by default. Before 6.2 there are no pools. |
-//! | `HIP_STAND_IN_FLAW` | a flaw for the back end to notice: `no-pools`, `broken-pools`, `ignored-rewrites`, `blocking-rewrites`, `stale-rewrites`, `no-graphs`, `no-peers`, `small-memory`, `late-peers` |
+//! | `HIP_STAND_IN_ROCM` | the version to behave as, 6.3 by default. Before 6.2 there are no pools. Later ones than 6.3 differ only in the number that they report. |
+//! | `HIP_STAND_IN_FLAW` | a flaw for the back end to notice: `no-pools`, `broken-pools`, `ignored-rewrites`, `blocking-rewrites`, `blocking-destroys`, `stale-rewrites`, `no-graphs`, `no-peers`, `small-memory`, `late-peers` |
 //!
 //! Each exported function asks of its caller what AMD's does. Handles are numbers, never reused.
 #![allow(non_snake_case, non_upper_case_globals)]

@@ -1,5 +1,7 @@
 //! Rewriting a chain, where HIP has traps.
 
+use std::sync::mpsc;
+
 use super::*;
 
 #[test]
@@ -39,6 +41,45 @@ fn allocations_leave_room_for_rewrites_which_are_refused_without_it() {
         let rest = hip.available_memory().unwrap();
         hip.interop().unwrap().enter(&mut || assert_eq!(malloc(&mut 0, rest), 0)).unwrap();
         assert_eq!(rewrite_often().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    });
+}
+
+#[test]
+fn shared_memory_leaves_the_same_room() {
+    with_flaw("small-memory", || {
+        let hip = HipBackend::new(0).unwrap();
+        let shared = hip.shared_memory().unwrap();
+        let refusal = (0..64).find_map(|_| shared.allocate_shared(2 << 20).err()).unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
+        assert!((32 << 20..34 << 20).contains(&hip.available_memory().unwrap()));
+    });
+}
+
+#[test]
+fn a_launch_does_not_wait_while_a_worn_graph_is_destroyed() {
+    with_flaw("blocking-destroys", || unsafe {
+        let gated @ Gated { hip, step, .. } = &Gated::new();
+        let (stream, x) =
+            (hip.create_stream(&Default::default()).unwrap(), hip.allocate(4).unwrap());
+        let (finished, ending) = mpsc::channel();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let (chains, args) = (hip.chains().unwrap(), args(x, 1));
+                let launch = Launch::new(*step, ONE, &args);
+                let chain = chains.create_chain(&[launch]).unwrap();
+                // A graph goes when the one after it wears out.
+                for _ in 0..3 {
+                    (0..9000).for_each(|_| chains.rewrite_node(chain, 0, launch).unwrap());
+                    chains.launch_chain(stream, chain).unwrap();
+                    hip.synchronize_stream(stream).unwrap();
+                }
+                finished.send(()).unwrap();
+                chains.destroy_chain(chain).unwrap();
+            });
+            let outcome = ending.recv_timeout(Duration::from_secs(30));
+            gated.open();
+            outcome.expect("the launches should end before the other stream's gate opens");
+        });
     });
 }
 
