@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use streamfence::CompileOptions;
 use streamfence_benches::report::replace_file;
+use tracing_subscriber::filter::LevelFilter;
 
 /// The library's limit for source.
 const MOST_BYTES: u64 = 16 << 20;
@@ -78,6 +79,9 @@ pub fn run(given: &Options) -> Result<()> {
     options.instances.clone_from(&given.instances);
     options.source_dir = std::path::absolute(&given.file)?.parent().map(Path::to_owned);
 
+    // The library warns if it has to leave guarded code out.
+    let log = tracing_subscriber::fmt().with_max_level(LevelFilter::WARN).with_writer(io::stderr);
+    log.without_time().with_target(false).init();
     let image = compile(&source, &options, &target)?;
     let place = match &given.output {
         Some(path) => replace_file(path, &image).map(|()| format!("in {}", path.display()))?,

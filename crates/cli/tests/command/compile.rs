@@ -106,3 +106,22 @@ fn bad_input_is_refused_with_its_cause() {
     folder.fail(&["compile", "k.cu", "--target", "h100"], "one like sm_90");
     folder.fail(&["compile", "k.cu", "--target", "cpu", "-o", "./k.cu"], "is an input");
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn guarded_code_that_is_left_out_gets_a_warning() {
+    let folder = Folder::new();
+    let log_of = |guarded: &str| {
+        let body = format!("#if __CUDA_ARCH__ >= 700\n{guarded}\n#endif");
+        folder.write("k.cu", format!("extern \"C\" __global__ void k(double* p) {{\n{body}\n}}"));
+        let output = folder.command(&["compile", "k.cu", "--target", "cpu"]).output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    crate::assert_has(&log_of("*p = __dadd_rz(*p, 1);"), &["WARN", "only for NVIDIA", "__dadd_rz"]);
+    crate::assert_has(
+        &log_of("__syncthread();"),
+        &["WARN", "without __CUDA_ARCH__", "__syncthread"],
+    );
+    assert!(log_of("*p = __dadd_rn(*p, 1);").starts_with("Compiled"));
+}

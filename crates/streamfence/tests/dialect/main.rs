@@ -40,14 +40,16 @@ fn keeps_clear_of_guarded_ptx(target: &str) {
     let modern = |body: &str| {
         format!("#include <cuda_fp16.h>\n#if __CUDA_ARCH__ >= 800\n{}#endif", kernel(body))
     };
+    let guarded = |body: &str| format!("#if __CUDA_ARCH__\n{}#endif", kernel(body));
     for source in [
         modern(&format!("#ifdef __CUDA_ARCH__\n{ptx}\n#else\n*p = 1;\n#endif")),
         modern(&format!("#if __CUDA_ARCH__ < 700\n*p = 1;\n#else\n{ptx}\n#endif")),
         format!("__device__ void unused(int* p) {{ {ptx} {floats} }}\n{}", modern("*p = 1;")),
-        format!(
-            "#if __CUDA_ARCH__\n{}#endif",
-            kernel(&format!("#if __CUDA_ARCH__ >= 700\n{ptx}\n#endif"))
-        ),
+        guarded(&format!("#if __CUDA_ARCH__ >= 700\n{ptx}\n#endif")),
+        modern("#if __CUDA_ARCH__ >= 700\n*p = __dadd_rz(*p, 1.0);\n#else\n*p += 1;\n#endif"),
+        modern("*p = __fmaf_ieee_rn(*p, 2, 1) + __fmaf_ieee_rz(*p, 2, 1);"),
+        guarded("#if __CUDA_ARCH__ >= 700\n*p = __isShared(p);\n#endif"),
+        format!("#ifdef __CUDACC__\n#include <cub/cub.cuh>\n#endif\n{}", guarded("*p = 1;")),
         kernel(&format!("#ifdef __CUDACC__\n#define FAST\n#endif\n#ifdef FAST\n{ptx}\n#endif")),
     ] {
         let image = compile(target, &source, &CompileOptions::default());

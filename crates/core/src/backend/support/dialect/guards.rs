@@ -6,7 +6,23 @@
 use std::ops::Range;
 
 const MACROS: [&str; 2] = ["__CUDA_ARCH__", "__CUDACC__"];
-const NVIDIA_ONLY: [&str; 5] = ["nvcuda", "wmma::", "mma.h", "cuda_pipeline", "__pipeline_"];
+const NVIDIA_ONLY: [&str; 12] = [
+    "nvcuda",
+    "wmma::",
+    "<mma.h",
+    "\"mma.h",
+    "cuda_pipeline",
+    "__pipeline_",
+    "<cub/",
+    "cub::",
+    "<thrust/",
+    "thrust::",
+    "__isShared",
+    "__cvta_",
+];
+/// These are portable only with the ending `n`.
+const DIRECTED: [&str; 7] =
+    ["__dadd_r", "__dsub_r", "__dmul_r", "__ddiv_r", "__drcp_r", "__dsqrt_r", "__fma_r"];
 /// How AMD's own instructions begin.
 const AMD: [&str; 7] = ["v_", "s_", "ds_", "buffer_", "flat_", "global_", "scratch_"];
 
@@ -98,8 +114,14 @@ fn lines(text: &str) -> impl Iterator<Item = Range<usize>> {
 /// `rest` is the text from the start of the line, since an `asm` may have its string on the next.
 fn needs_nvidia(line: &str, rest: &str) -> bool {
     let code = line.split("//").next().unwrap_or_default();
-    NVIDIA_ONLY.iter().any(|word| code.contains(word))
-        || code.match_indices("asm").any(|(at, _)| ptx_at(rest, at).is_some())
+    names_nvidias_own(code) || code.match_indices("asm").any(|(at, _)| ptx_at(rest, at).is_some())
+}
+
+/// Whether some code, or a compiler's log, has a name that only NVIDIA's compilers know.
+pub(super) fn names_nvidias_own(text: &str) -> bool {
+    let is_directed =
+        |start| text.split(start).skip(1).any(|rest| rest.starts_with(['z', 'u', 'd']));
+    NVIDIA_ONLY.iter().any(|word| text.contains(word)) || DIRECTED.into_iter().any(is_directed)
 }
 
 /// Clang refuses PTX's constraints even in a function that nothing calls. This puts a macro in its

@@ -33,16 +33,8 @@ const ON_DEMAND: [(&str, &[&str]); 2] = [
 ];
 
 /// In a log, these show that a source asks for what only NVIDIA has.
-const NVIDIA_SIGNS: [&str; 8] = [
-    "inline PTX",
-    "inline asm",
-    "in asm",
-    "for constraint",
-    "nvcuda",
-    "__cvta_",
-    "No such file",
-    "file not found",
-];
+const NVIDIA_SIGNS: [&str; 6] =
+    ["inline PTX", "inline asm", "in asm", "for constraint", "No such file", "file not found"];
 /// These show that it has a name that the dialect has too, or uses an intrinsic that we lack.
 const CLASH_SIGNS: [&str; 8] =
     ["redefin", "redeclar", "ambigu", "conflict", "overload", "streamfence/", "'__", "undefined"];
@@ -91,7 +83,8 @@ impl Dialect<'_> {
         };
         let shows =
             |error: &Error, signs: &[&str]| signs.iter().any(|s| error.message().contains(s));
-        let needs_nvidia = shows(&error, &NVIDIA_SIGNS);
+        let needs_nvidia =
+            shows(&error, &NVIDIA_SIGNS) || guards::names_nvidias_own(error.message());
         let name = &options.name;
         let steering = |alternative| as_cuda.then_some(alternative);
 

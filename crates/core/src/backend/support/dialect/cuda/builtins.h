@@ -1,5 +1,7 @@
 // What NVRTC has with no `#include`, and the compilers of the CPU and of HIP do not.
 
+__device__ inline float __fmaf_ieee_rn(float x, float y, float z) { return __fmaf_rn(x, y, z); }
+
 namespace std {
 template <class _T> struct __sf_plain { typedef _T type; };
 template <class _T> struct __sf_plain<_T&> { typedef _T type; };

@@ -10,7 +10,8 @@
     __device__ inline float __fsqrt##suffix(float x) { return __sf_float::to_float(sqrt(double(x)), mode); } \
     __device__ inline float __fmaf##suffix(float x, float y, float z) { \
         return __sf_float::to_float(__sf_float::sum(double(x) * y, z, mode), mode); \
-    }
+    } \
+    __device__ inline float __fmaf_ieee##suffix(float x, float y, float z) { return __fmaf##suffix(x, y, z); }
 __SF_DIRECTED(_rz, __sf_float::Zero)
 __SF_DIRECTED(_ru, __sf_float::Up)
 __SF_DIRECTED(_rd, __sf_float::Down)
