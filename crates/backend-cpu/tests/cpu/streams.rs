@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use streamfence_backend_cpu::{Ptr, RustKernel};
+use streamfence_core::StreamOptions;
 use streamfence_core::backend::{ComputeBackend, DevicePtr, Launch, Pattern, RawKernel};
 
 use crate::rig::{ONE_THREAD, Rig, eventually, line};
@@ -47,6 +49,35 @@ fn spinning_kernels_never_keep_another_stream_from_running() {
         spinners.iter().for_each(|&stream| rig.finish(stream).unwrap());
         assert_eq!(rig.read::<u32>(started, 1), [12 * 8]);
     }
+}
+
+#[test]
+fn an_urgent_stream_waits_for_a_few_kernels_however_many_streams_are_busy() {
+    const STREAMS: usize = 50;
+    let rig = Rig::with_threads(1);
+    let (begun, (sender, seen)) = (Arc::new(AtomicUsize::new(0)), mpsc::channel());
+    let (counted, read) = (Arc::clone(&begun), Arc::clone(&begun));
+    let busy = rig.rust(RustKernel::new("k", move |_, ()| {
+        counted.fetch_add(1, Ordering::Relaxed);
+        thread::sleep(Duration::from_micros(300));
+    }));
+    let look = rig.rust(RustKernel::new("k", move |_, ()| {
+        sender.send(read.load(Ordering::Relaxed)).unwrap();
+    }));
+    let urgent = rig.backend.create_stream(&StreamOptions::default().priority(-1)).unwrap();
+    let others: Vec<_> = (0..STREAMS).map(|_| rig.new_stream()).collect();
+    // This thread may be preempted before its launch, so there are several tries.
+    let waits = [(); 5].map(|()| {
+        for &stream in others.iter().chain(&others) {
+            rig.launch(stream, busy, ONE_THREAD, args![]).unwrap();
+        }
+        let before = begun.load(Ordering::Relaxed);
+        rig.launch(urgent, look, ONE_THREAD, args![]).unwrap();
+        let waited = seen.recv().unwrap() - before;
+        others.iter().for_each(|&stream| rig.finish(stream).unwrap());
+        waited
+    });
+    assert!(waits.iter().any(|kernels| *kernels <= 2), "{waits:?}");
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_kernel_that_is_known_to_wait_for_its_grid_must_be_cooperative(cx: &Context)
 }
 
 fn cooperative_and_plain_launches_keep_their_kind_in_a_backlog(cx: &Context) -> Outcome {
-    let (_rig, stream, module) = setup(cx)?;
+    let (rig, stream, module) = setup(cx)?;
     let (kernel, counts) = (module.kernel("count_by_kind")?, stream.zeros::<u32>(2)?);
     let mut expected = [0; 2];
     // Plain launches build chains, which the cooperative ones must not take over.
@@ -112,6 +112,8 @@ fn cooperative_and_plain_launches_keep_their_kind_in_a_backlog(cx: &Context) -> 
         gate.open();
         assert_holds(&stream, &counts, &expected);
     }
+    let has_ended_batches = rig.device.stats().batch_ends.cooperative > 0;
+    assert_eq!(has_ended_batches, rig.device.info().capabilities.batching);
     Ok(())
 }
 

@@ -175,7 +175,7 @@ fn a_repeated_step_needs_no_more_chains(cx: &Context) -> Outcome {
 fn batches_are_counted_by_what_ends_them(cx: &Context) -> Outcome {
     type Ender = fn(&Stream, &mut Buffer<u8>) -> Result<Option<Fence>>;
     type Count = fn(BatchEnds) -> u64;
-    let cases: [(Ender, Count); 5] = [
+    let cases: [(Ender, Count); 7] = [
         (|stream, _| Ok(Some(stream.fence())), |ends| ends.fence),
         (|stream, large| stream.fill(large, 0).map(|()| None), |ends| ends.transfer),
         (|stream, _| stream.host_task(|| Ok(())).map(|()| None), |ends| ends.wait),
@@ -185,11 +185,21 @@ fn batches_are_counted_by_what_ends_them(cx: &Context) -> Outcome {
             |stream, _| unsafe { stream.native((), |_| Ok(())) }.map(|()| None),
             |ends| ends.native_call,
         ),
+        (
+            |stream, large| {
+                let recording = stream.device().record()?;
+                recording.stream().fill(large, 0)?;
+                recording.finish()?.launch(stream).map(|_| None)
+            },
+            |ends| ends.graph,
+        ),
+        (|stream, _| stream.timed_fence().map(|_| None), |ends| ends.timer),
     ];
     let rig = open(cx)?;
     let [stream] = rig.streams();
     let (mut data, mut large) = (stream.zeros(LEN)?, stream.alloc(4 * MIB)?);
-    for (index, (end, count)) in cases.into_iter().enumerate() {
+    let possible = cases.len() - usize::from(!rig.device.info().capabilities.timing);
+    for (index, (end, count)) in cases.into_iter().take(possible).enumerate() {
         stream.synchronize()?;
         let (before, gate) = (count(rig.device.stats().batch_ends), Gate::on_host(&stream)?);
         (0..2).try_for_each(|key| rig.step(&stream, &mut data, key))?;

@@ -1,5 +1,6 @@
 //! A native call takes part in ordering, failure and graphs like a kernel.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,6 +17,7 @@ scenarios![
     a_graph_repeats_its_native_calls_on_its_present_buffers,
     only_buffers_of_the_device_can_be_declared,
     a_shutdown_keeps_the_stream_until_a_native_call_returns,
+    a_call_after_a_pause_reads_no_file,
 ];
 
 /// Steps the call's first buffer through a second server, which stands for another library.
@@ -194,4 +196,31 @@ fn a_shutdown_keeps_the_stream_until_a_native_call_returns(cx: &Context) -> Outc
     eventually("the stream is destroyed", || rig.probe.live(Object::Stream) == 0);
     assert!(rig.probe.calls(Call::SynchronizeStream) > waits);
     Ok(())
+}
+
+/// Counting the cores, to choose how long to spin, would read the cgroup's files.
+fn a_call_after_a_pause_reads_no_file(cx: &Context) -> Outcome {
+    fn reads_so_far() -> Option<u64> {
+        let figures = std::fs::read_to_string("/proc/thread-self/io").ok()?;
+        figures.lines().find_map(|line| line.strip_prefix("syscr: "))?.parse().ok()
+    }
+    let Some(own_reads) = reads_so_far().zip(reads_so_far()).map(|(first, then)| then - first)
+    else {
+        return skip("the system does not count a thread's reads");
+    };
+    let (rig, (sender, counts)) = (cx.open()?, mpsc::channel());
+    let ([stream], mut earlier) = (rig.streams(), HashMap::new());
+    // Other tests' jobs share the helpers, and may read between two calls.
+    eventually("a thread reads nothing between two calls", || {
+        let sender = sender.clone();
+        let count = move |_: &mut NativeCall<'_>| {
+            Ok(sender.send((thread::current().id(), reads_so_far().ok_or("no count")?))?)
+        };
+        // SAFETY: the closure touches nothing.
+        unsafe { stream.native((), count) }.expect("a call should be accepted");
+        let (thread, reads) = receive(&counts);
+        thread::sleep(Duration::from_millis(2));
+        earlier.insert(thread, reads).is_some_and(|before| reads - before <= own_reads)
+    });
+    Ok(stream.synchronize()?)
 }

@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::mpsc;
+use std::time::Instant;
 
 use streamfence_core::{StreamOptions, WaitPolicy};
 
@@ -13,6 +14,7 @@ scenarios![
     a_loss_that_a_submitter_meets_runs_no_waker_in_its_call,
     work_that_a_caller_issued_or_left_behind_finishes_unwatched,
     a_wait_that_breaks_the_pattern_ends_with_its_work,
+    a_short_wait_after_long_ones_does_not_sleep_for_as_long,
 ];
 
 /// Keeps the device's one server thread inside a driver call until the signal.
@@ -116,5 +118,22 @@ fn a_wait_that_breaks_the_pattern_ends_with_its_work(cx: &Context) -> Outcome {
         assert_pending(&stream.fence());
         gate.open();
     }
+    Ok(())
+}
+
+fn a_short_wait_after_long_ones_does_not_sleep_for_as_long(cx: &Context) -> Outcome {
+    const LONG: Duration = Duration::from_millis(400);
+    let rig = cx.open()?;
+    let [stream] = rig.streams();
+    let mut counter = stream.zeros(1)?;
+    let mut wait_for = |kernel| {
+        let start = Instant::now();
+        rig.increment_after(&stream, &mut counter, kernel).and_then(|()| stream.synchronize())?;
+        Ok(start.elapsed())
+    };
+    // A loaded machine may spoil a try, so there are several.
+    let waits = [LONG; 3].into_iter().chain([LONG / 40; 3]).map(&mut wait_for);
+    let waits = waits.collect::<Result<Vec<_>>>()?;
+    assert!(waits[3..].iter().any(|wait| *wait < LONG * 3 / 4), "{waits:?}");
     Ok(())
 }
