@@ -122,18 +122,18 @@ fn a_wait_that_breaks_the_pattern_ends_with_its_work(cx: &Context) -> Outcome {
 }
 
 fn a_short_wait_after_long_ones_does_not_sleep_for_as_long(cx: &Context) -> Outcome {
-    const LONG: Duration = Duration::from_millis(400);
+    const LONG: Duration = Duration::from_millis(200);
     let rig = cx.open()?;
     let [stream] = rig.streams();
     let mut counter = stream.zeros(1)?;
-    let mut wait_for = |kernel| {
+    let wait_for = |kernel| {
         let start = Instant::now();
         rig.increment_after(&stream, &mut counter, kernel).and_then(|()| stream.synchronize())?;
         Ok(start.elapsed())
     };
     // A loaded machine may spoil a try, so there are several.
-    let waits = [LONG; 3].into_iter().chain([LONG / 40; 3]).map(&mut wait_for);
+    let waits = [LONG; 3].into_iter().chain([LONG / 40; 3]).map(wait_for);
     let waits = waits.collect::<Result<Vec<_>>>()?;
-    assert!(waits[3..].iter().any(|wait| *wait < LONG * 3 / 4), "{waits:?}");
+    assert!(waits[3..].iter().any(|wait| *wait < waits[2] / 2), "{waits:?}");
     Ok(())
 }
