@@ -30,7 +30,7 @@ pub fn all(of: impl Fn(usize) -> usize) -> Vec<Scenario> {
         growth("run one of {} callbacks", of(100_000), |seat, count| {
             callbacks(seat, count, |_, each| each)
         }),
-        growth("record and join one of {} branches", of(20_000), joins),
+        growth("join one of {} recorded branches", of(2_000), joins),
         // What this takes depends on the helpers that are left from before, and not on the count.
         Scenario::new(
             format!("host task beside {blocked} streams whose tasks block"),
@@ -146,14 +146,13 @@ fn joins(seat: &Seat, count: usize) -> Result<impl FnMut() -> Result<f64> + use<
     Ok(move || {
         let (counts, mut copied) = (stream.zeros::<u32>(count)?, stream.zeros(count)?);
         let recording = device.record()?;
-        let last = recording.stream();
-        let time = seconds(|| {
-            (0..count).try_for_each(|index| {
-                let branch = recording.stream();
-                counter.count(&branch, &counts.slice(index..=index)?, |_| ())?;
-                Ok(branch.fence().wait_async(&last)?)
-            })
-        })?;
+        let branch = |index| {
+            let branch = recording.stream();
+            counter.count(&branch, &counts.slice(index..=index)?, |_| ()).map(|()| branch.fence())
+        };
+        let (ends, last) =
+            ((0..count).map(branch).collect::<Result<Vec<_>>>()?, recording.stream());
+        let time = seconds(|| Ok(ends.iter().try_for_each(|end| end.wait_async(&last))?))?;
         last.copy(&mut copied, &counts)?;
         recording.finish()?.launch(&stream)?;
         check(&stream, &copied, |_| 1).map(|()| time / count as f64)
