@@ -152,7 +152,10 @@ fn joins(seat: &Seat, count: usize) -> Result<impl FnMut() -> Result<f64> + use<
         };
         let (ends, last) =
             ((0..count).map(branch).collect::<Result<Vec<_>>>()?, recording.stream());
-        let time = seconds(|| Ok(ends.iter().try_for_each(|end| end.wait_async(&last))?))?;
+        let join = |on: &Stream| Ok(ends.iter().try_for_each(|end| end.wait_async(on))?);
+        // Recording pushes the earlier fences out of the cache, which a first pass undoes.
+        join(&recording.stream())?;
+        let time = seconds(|| join(&last))?;
         last.copy(&mut copied, &counts)?;
         recording.finish()?.launch(&stream)?;
         check(&stream, &copied, |_| 1).map(|()| time / count as f64)
