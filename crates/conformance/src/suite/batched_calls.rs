@@ -178,7 +178,9 @@ fn a_ruined_capture_gives_the_same_result(cx: &Context) -> Outcome {
         (0..WARM_UP).try_for_each(|_| model.round(ruin(false, reports)))?;
         let refused = model.rig.device.stats().refused_batches;
         (0..3).try_for_each(|_| model.round(ruin(true, reports)))?;
-        assert!(model.rig.device.stats().refused_batches > refused);
+        // Before ROCm 6.2 the wait only fails, and leaves the capture whole.
+        let is_lenient = ["HIP 6.0", "HIP 6.1"].contains(&&*model.rig.device.info().driver);
+        assert_eq!(model.rig.device.stats().refused_batches > refused, reports || !is_lenient);
     }
     let before = model.captured_calls();
     (0..WARM_UP).try_for_each(|_| model.round(ruin(false, true)))?;
