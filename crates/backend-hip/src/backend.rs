@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use streamfence_core::backend::support::too_large;
 use streamfence_core::backend::*;
 use streamfence_core::{CompileOptions, DeviceInfo, Result, StreamFlags, StreamOptions};
 
@@ -11,8 +10,6 @@ use crate::escort::{Escort, Escorts};
 use crate::event::Event;
 use crate::memory::{self, Pool};
 use crate::module::Module;
-use crate::status::OUT_OF_MEMORY;
-use crate::wear::check_headroom;
 use crate::{stream, trial};
 use streamfence_core::backend::support::Transfers;
 
@@ -139,18 +136,10 @@ unsafe impl ComputeBackend for HipBackend {
     }
 
     fn allocate(&self, bytes: usize) -> Result<DevicePtr> {
-        let all = self.context.info.total_memory;
-        if bytes > all {
-            return Err(too_large(bytes, all).with_native_code(OUT_OF_MEMORY));
-        }
-        self.context.with(|api| {
-            if self.context.info.capabilities.batching {
-                check_headroom(api, bytes)?;
-            }
-            match &self.pool {
-                Some(pool) => pool.allocate(api, bytes),
-                None => memory::allocate_plain(api, bytes),
-            }
+        memory::check_room(&self.context, bytes)?;
+        self.context.with(|api| match &self.pool {
+            Some(pool) => pool.allocate(api, bytes),
+            None => memory::allocate_plain(api, bytes),
         })
     }
 

@@ -10,13 +10,14 @@ use cubecl_hip_sys::{
     hipMemLocationType_hipMemLocationTypeDevice, hipMemPool_t, hipMemPoolProps, hipStream_t,
 };
 use streamfence_core::StreamOptions;
-use streamfence_core::backend::support::written;
+use streamfence_core::backend::support::{too_large, written};
 use streamfence_core::backend::{ALIGNMENT, DevicePtr};
 
 use crate::api::Api;
 use crate::device::Context;
 use crate::status::{OUT_OF_MEMORY, Status};
 use crate::stream;
+use crate::wear::HEADROOM;
 
 /// A pool of our own, with a stream that holds no work. `hipFree` would wait for every stream.
 #[derive(Debug)]
@@ -126,4 +127,16 @@ pub(crate) fn allocate_pinned(api: &Api, bytes: usize) -> Result<NonNull<u8>, St
 pub(crate) fn available(api: &Api) -> Result<usize, Status> {
     // SAFETY: the runtime writes two integers.
     unsafe { written(|free| api.hipMemGetInfo(free, &mut 0)) }
+}
+
+/// Refuses more than the device has, and with batching, what would leave its rewrites too little.
+pub(crate) fn check_room(context: &Context, bytes: usize) -> streamfence_core::Result<()> {
+    let all = context.info.total_memory;
+    if bytes > all {
+        return Err(too_large(bytes, all).with_native_code(OUT_OF_MEMORY));
+    }
+    if context.info.capabilities.batching && context.with(available)? < bytes + HEADROOM {
+        return Err(Status { call: "the check of free memory", code: OUT_OF_MEMORY }.into());
+    }
+    Ok(())
 }

@@ -6,7 +6,7 @@ use cubecl_hip_sys::{
     hipIpcMemLazyEnablePeerAccess,
 };
 use streamfence_core::Result;
-use streamfence_core::backend::support::{too_large, uuid_text, written};
+use streamfence_core::backend::support::{uuid_text, written};
 use streamfence_core::backend::{
     DevicePtr, MemoryHandle, RawEvent, SharedEventHandle, SharedEvents, SharedMemory,
 };
@@ -14,8 +14,6 @@ use streamfence_core::backend::{
 use crate::device::Context;
 use crate::event::Event;
 use crate::memory;
-use crate::status::OUT_OF_MEMORY;
-use crate::wear::check_headroom;
 
 // SAFETY: each method is the runtime's call of the same meaning, and a process has one set of
 // addresses for a device.
@@ -36,14 +34,9 @@ unsafe impl SharedMemory for Context {
     }
 
     fn allocate_shared(&self, bytes: usize) -> Result<(DevicePtr, MemoryHandle)> {
-        if bytes > self.info.total_memory {
-            return Err(too_large(bytes, self.info.total_memory).with_native_code(OUT_OF_MEMORY));
-        }
+        memory::check_room(self, bytes)?;
         // SAFETY: the runtime writes a handle, and nothing has seen what is freed here.
         self.with(|api| unsafe {
-            if self.info.capabilities.batching {
-                check_headroom(api, bytes)?;
-            }
             let memory = memory::allocate_plain(api, bytes)?;
             let handle = written(|handle| api.hipIpcGetMemHandle(handle, memory.as_ptr()))
                 .inspect_err(|_| _ = api.hipFree(memory.as_ptr()))?;

@@ -16,15 +16,7 @@ const BYTES_PER_CHECK: usize = 32 << 10;
 /// With less free device memory, updates are refused.
 const FLOOR: usize = 16 << 20;
 /// What allocations leave free while batching is on.
-const HEADROOM: usize = 2 * FLOOR;
-
-/// Refuses an allocation that would leave updates too little.
-pub(crate) fn check_headroom(api: &Api, bytes: usize) -> Result<(), Status> {
-    if memory::available(api)? < bytes + HEADROOM {
-        return Err(Status { call: "the check of free memory", code: OUT_OF_MEMORY });
-    }
-    Ok(())
-}
+pub(crate) const HEADROOM: usize = 2 * FLOOR;
 
 #[derive(Default)]
 pub(crate) struct Wear {
