@@ -36,7 +36,7 @@ fn class_of(len: u64) -> usize {
 }
 
 impl Bins {
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, block: usize, len: u64) {
         if block >= self.links.len() {
             self.links.resize(block + 1, Link::default());
@@ -51,7 +51,7 @@ impl Bins {
         self.words |= 1 << (class / 64);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, block: usize) {
         let Link { len, previous, next } = self.links[block];
         if next != END {
@@ -73,7 +73,7 @@ impl Bins {
 
     /// The length and number of a tight fit. Of the request's own class, whose blocks may be too
     /// short, it looks at only a few.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, len: u64) -> Option<(u64, usize)> {
         let class = class_of(len);
         let (mut best, mut at) = (None, self.heads[class]);

@@ -288,12 +288,13 @@ impl<T: Timeline> Blocks<T> {
     }
 
     /// Vacates a block that was taken.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, BlockId(id): BlockId, unfinished: Points<T>) {
         if !unfinished.is_empty() {
-            self.vacate(id, unfinished);
+            self.vacate(id);
+            self.file_held(id, unfinished);
         } else if let Some(earlier) = self.recent.replace(id) {
-            self.vacate(earlier, unfinished);
+            self.free(earlier);
         }
     }
 
@@ -329,17 +330,36 @@ impl<T: Timeline> Blocks<T> {
     }
 
     /// Makes one taken block of the vacant bytes that start with block `id`.
-    fn occupy(&mut self, id: usize, &Request { len, caller, .. }: &Request) -> Taken<T> {
+    #[inline(always)]
+    fn occupy(&mut self, id: usize, request: &Request) -> Taken<T> {
+        let block = &self.all[id];
+        if !matches!(block.state, State::Free) || block.len < request.len {
+            return self.occupy_run(id, request);
+        }
+        let (address, last) = (block.address, self.lift(id));
+        self.keep_start(id, request, last);
+        Taken { id: BlockId(id), address, inherited: Points::default() }
+    }
+
+    /// The same, where some of those bytes are held.
+    fn occupy_run(&mut self, id: usize, request: &Request) -> Taken<T> {
         let (mut inherited, mut last) = (Points::default(), self.lift(id));
         loop {
             last.iter().for_each(|point| inherited.add(&point.timeline, point.number));
-            if self.all[id].len >= len {
+            if self.all[id].len >= request.len {
                 break;
             }
             let next = self.all[id].after;
             (last, self.all[id].caller) = (self.lift(next), self.all[next].caller);
             self.absorb_next(id);
         }
+        self.keep_start(id, request, last);
+        Taken { id: BlockId(id), address: self.all[id].address, inherited }
+    }
+
+    /// Cuts a lifted block down to the request, and files the rest with the uses that `last` held it.
+    #[inline(always)]
+    fn keep_start(&mut self, id: usize, &Request { len, caller, .. }: &Request, last: Points<T>) {
         let earlier = mem::replace(&mut self.all[id].caller, caller);
         let Block { address, len: whole, after, segment, tier, .. } = self.all[id];
         if whole > len {
@@ -366,60 +386,70 @@ impl<T: Timeline> Blocks<T> {
         let segment = &mut self.segments[segment];
         self.vacant_bytes -= if segment.taken == 0 { segment.len } else { 0 };
         segment.taken += len;
-        Taken { id: BlockId(id), address, inherited }
     }
 
     #[inline]
     fn file_recent(&mut self) {
         if let Some(id) = self.recent.take() {
-            self.vacate(id, Points::default());
+            self.free(id);
         }
     }
 
-    #[inline]
-    fn vacate(&mut self, id: usize, uses: Points<T>) {
+    fn free(&mut self, id: usize) {
+        self.vacate(id);
+        self.file_free(id);
+    }
+
+    /// Tells a taken block's segment that the block is about to be filed.
+    #[inline(always)]
+    fn vacate(&mut self, id: usize) {
         let Block { len, segment, .. } = self.all[id];
         self.vacancies.change(segment);
         let segment = &mut self.segments[segment];
         segment.taken -= len;
         self.vacant_bytes += if segment.taken == 0 { segment.len } else { 0 };
-        self.file(id, uses);
     }
 
     /// Takes a vacant block out of its indices, and gives the uses that held it.
-    #[inline]
+    #[inline(always)]
     fn lift(&mut self, id: usize) -> Points<T> {
         let block = &mut self.all[id];
-        let tier = &mut self.tiers[block.tier];
+        let State::Free = block.state else { return self.lift_held(id) };
+        block.state = State::Taken;
+        self.tiers[block.tier].free.remove(id);
+        Points::default()
+    }
+
+    fn lift_held(&mut self, id: usize) -> Points<T> {
+        let block = &mut self.all[id];
         let State::Held(uses) = mem::replace(&mut block.state, State::Taken) else {
-            tier.free.remove(id);
-            return Points::default();
+            unreachable!("a taken block is in no index")
         };
         let used = block.used;
-        tier.held.remove(&(holder(&uses), block.len, used, id));
+        self.tiers[block.tier].held.remove(&(holder(&uses), block.len, used, id));
         self.reordered_bytes -= if used > 0 && block.len <= LARGEST_SPACED { block.len } else { 0 };
         self.holds.remove(id, &uses);
         self.held_bytes -= block.len;
         uses
     }
 
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, id: usize, uses: Points<T>) {
-        let block = &mut self.all[id];
-        let tier = block.tier;
-        if uses.is_empty() {
-            return self.file_free(id, tier);
-        }
-        let used = reordered_use(&uses);
-        self.tiers[tier].held.insert((holder(&uses), block.len, used, id));
+        if uses.is_empty() { self.file_free(id) } else { self.file_held(id, uses) }
+    }
+
+    fn file_held(&mut self, id: usize, uses: Points<T>) {
+        let (block, used) = (&mut self.all[id], reordered_use(&uses));
+        self.tiers[block.tier].held.insert((holder(&uses), block.len, used, id));
         self.reordered_bytes += if used > 0 && block.len <= LARGEST_SPACED { block.len } else { 0 };
         self.held_bytes += block.len;
         (block.used, block.state) = (used, State::Held(uses));
         self.holds.add(id, &self.all);
     }
 
-    fn file_free(&mut self, mut id: usize, tier: usize) {
-        let Block { before, after, .. } = self.all[id];
+    #[inline(always)]
+    fn file_free(&mut self, mut id: usize) {
+        let Block { before, after, tier, .. } = self.all[id];
         if self.is_free(after) {
             self.tiers[tier].free.remove(after);
             self.absorb_next(id);

@@ -1,5 +1,6 @@
 //! Commands of streams, as far as memory cares.
 
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -56,12 +57,13 @@ impl<T: Timeline> PartialEq for Point<T> {
 
 /// At most one point on each timeline: the latest, which stands for the earlier ones. They are in
 /// the order of the timelines' ids, and finished ones may drop out at any time.
-pub(crate) struct Points<T>(SmallVec<[Point<T>; 1]>);
+pub(crate) struct Points<T>(ManuallyDrop<SmallVec<[Point<T>; 1]>>);
 
 impl<T: Timeline> Points<T> {
     #[inline]
     pub(super) fn of(timeline: &Arc<T>, number: u64) -> Self {
-        Self(SmallVec::from_buf([Point { timeline: Arc::clone(timeline), number }]))
+        let point = Point { timeline: Arc::clone(timeline), number };
+        Self(ManuallyDrop::new(SmallVec::from_buf([point])))
     }
 
     #[inline]
@@ -93,7 +95,8 @@ impl<T: Timeline> Points<T> {
         // Room for as many again spreads the cost of looking at them all.
         if self.0.len() == self.0.capacity() {
             self.drop_done();
-            self.0.reserve(self.0.len());
+            let left = self.0.len();
+            self.0.reserve(left);
         }
         let index = position(&self.0, timeline);
         self.0.insert(index, Point { timeline: Arc::clone(timeline), number });
@@ -152,7 +155,17 @@ impl<T> std::ops::Deref for Points<T> {
 
 impl<T> Default for Points<T> {
     fn default() -> Self {
-        Self(SmallVec::new())
+        Self(ManuallyDrop::default())
+    }
+}
+
+impl<T> Drop for Points<T> {
+    /// Most are empty, and allocating drops several. `SmallVec`'s own drop would be a call for each.
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.0.is_empty() || self.0.spilled() {
+            drop(mem::take(&mut *self.0));
+        }
     }
 }
 

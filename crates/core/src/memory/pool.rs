@@ -89,7 +89,7 @@ impl<T: Timeline> State<T> {
     }
 
     /// Opens a cache if the lock is crowded, unless an allocation waits for the next release.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn offer(&mut self, cache: &Arc<StreamCache<T>>) {
         if mem::take(&mut self.is_crowded) && self.released.is_none() && !cache.is_open() {
             cache.open();
@@ -180,7 +180,10 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
         finish: impl FnOnce(&mut Taken<T>, MutexGuard<'_, State<T>>) -> R,
     ) -> Option<R> {
         let (request, mut state) = (self.request(bytes, stream, caller)?, self.lock());
-        state.take(&request).as_mut().map(|taken| finish(taken, state))
+        let mut taken = state.blocks.take(&request);
+        let taken = taken.as_mut()?;
+        state.count(request.len as usize);
+        Some(finish(taken, state))
     }
 
     /// A held block keeps its streams' records, and only a lack of free blocks would release it

@@ -13,7 +13,7 @@ pub(crate) use storage::{SharedStorage, WeakStorage};
 
 use crate::backend::ALIGNMENT;
 use crate::driver::AdoptedMemory;
-use crate::memory::{Caller, Mode, Region, Uses};
+use crate::memory::{Mode, Region, Uses};
 use crate::server::commands::cross_device::Side;
 use crate::server::{Declared, Lane};
 use crate::util::sync::Mutex;
@@ -113,16 +113,17 @@ impl<T: Pod> Buffer<T> {
         Ok(Buffer { storage, region: self.region, len, element: PhantomData })
     }
 
-    #[inline]
+    /// `storage` allocates so many bytes. Its result fits in registers, which a buffer's would not.
+    #[inline(always)]
     pub(crate) fn allocate(
         device: &Device,
-        lane: &Lane,
         len: usize,
-        caller: Caller,
+        storage: impl FnOnce(usize) -> Result<SharedStorage>,
     ) -> Result<Self> {
         device.server().health()?;
         let bytes = size_of_elements::<T>(len)?;
-        let (storage, region) = SharedStorage::allocate(device, lane, bytes, caller)?;
+        let storage = storage(bytes)?;
+        let region = storage.first(bytes);
         Ok(Self { storage, region, len, element: PhantomData })
     }
 

@@ -81,34 +81,34 @@ impl Pool<Lane> {
 }
 
 impl SharedStorage {
-    #[inline(always)]
     pub(crate) fn allocate(
         device: &Device,
         lane: &Lane,
         bytes: usize,
         caller: Caller,
-    ) -> Result<(Self, Region)> {
-        let is_plain = bytes > 0 && !lane.cache.is_open() && !lane.rests_blocks();
-        let quick = is_plain.then(|| Self::allocate_quickly(device, lane, bytes, caller)).flatten();
-        let storage = match quick {
-            Some(storage) => storage,
-            None => Self::allocate_somehow(device, lane, bytes, caller)?,
-        };
-        let region = Region { address: storage.whole.address, bytes, owner: storage.whole.owner };
-        Ok((storage, region))
+    ) -> Result<Self> {
+        if bytes > 0 && !lane.cache.is_open() && !lane.rests_blocks() {
+            let quick = device.server().pool.allocate_quickly(
+                bytes,
+                lane.id,
+                caller,
+                #[inline(always)]
+                |taken, state| Self::of_block(device, lane, (bytes, caller), taken, state),
+            );
+            if let Some(storage) = quick {
+                return Ok(storage);
+            }
+        }
+        Self::allocate_somehow(device, lane, bytes, caller)
     }
 
-    fn allocate_quickly(
-        device: &Device,
-        lane: &Lane,
-        bytes: usize,
-        caller: Caller,
-    ) -> Option<Self> {
-        device.server().pool.allocate_quickly(bytes, lane.id, caller, |taken, state| {
-            Self::of_block(device, lane, (bytes, caller), taken, state)
-        })
+    /// The start of a storage that the pool gave.
+    #[inline]
+    pub(super) fn first(&self, bytes: usize) -> Region {
+        Region { bytes, ..self.whole }
     }
 
+    #[inline(never)]
     fn allocate_somehow(
         device: &Device,
         lane: &Lane,

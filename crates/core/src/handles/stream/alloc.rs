@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use bytemuck::Pod;
 
 use super::Stream;
+use crate::handles::buffer::SharedStorage;
 use crate::memory::Caller;
 use crate::util::error::Site;
 use crate::{Buffer, ErrorKind, Fence, FenceFuture, Result};
@@ -27,9 +28,11 @@ impl Stream {
 
     #[inline]
     pub(super) fn allocate<T: Pod>(&self, len: usize, caller: Caller) -> Result<Buffer<T>> {
-        self.lane()
-            .server
-            .making_room(self.blocks, || Buffer::allocate(self.device(), self.lane(), len, caller))
+        let (device, lane) = (self.device(), self.lane());
+        Buffer::allocate(device, len, |bytes| {
+            let allocate = move || SharedStorage::allocate(device, lane, bytes, caller);
+            lane.server.making_room(self.blocks, allocate)
+        })
     }
 
     /// Like [`alloc`](Self::alloc), but waits while dropped buffers that unfinished work still uses
@@ -86,10 +89,9 @@ impl<T: Pod> Allocation<T> {
 
     fn attempt(&self) -> Attempt<T> {
         let (device, lane) = (self.stream.device(), self.stream.lane());
-        let allocate = || {
-            Buffer::allocate(device, lane, self.len, self.site.location())
-                .map_err(|e| e.during(&self.site))
-        };
+        let storage = |bytes| SharedStorage::allocate(device, lane, bytes, self.site.location());
+        let allocate =
+            || Buffer::allocate(device, self.len, storage).map_err(|e| e.during(&self.site));
         let is_short = |outcome: &Result<_>| {
             outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
         };
