@@ -121,6 +121,11 @@ impl Server {
             && !config.cooperative
     }
 
+    /// The same, or whether a launch that opts in can overlap.
+    pub(super) fn suits_overlap(&self, config: &LaunchConfig) -> bool {
+        if config.overlap { !config.cooperative } else { self.is_small(config) }
+    }
+
     /// Takes in that a kernel is hot.
     pub(super) fn want(&self, second: &Arc<Second>) {
         if second.is_wanted.swap(true, Relaxed) {

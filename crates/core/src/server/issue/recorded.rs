@@ -153,8 +153,7 @@ impl Segments {
 /// Whether a node may go on overlapping with `kernel`, or not at all, now that its step has changed.
 fn keeps_overlap(old: &Step, new: &Step, kernel: Option<RawKernel>, server: &Server) -> bool {
     let Some((old, new)) = old.launch().zip(new.launch()) else { return true };
-    let still_suits =
-        || if new.config.overlap { !new.config.cooperative } else { server.is_small(&new.config) };
+    let still_suits = || server.suits_overlap(&new.config);
     !server.config.overlap
         || old.config.overlap == new.config.overlap && (kernel.is_none() || still_suits())
 }

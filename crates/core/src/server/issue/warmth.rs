@@ -42,7 +42,7 @@ impl Warmth {
         let kernel = |step: &Arc<Step>| {
             let launch = step.launch().filter(|_| server.config.overlap)?;
             match launch.config.overlap {
-                true => (!launch.config.cooperative).then_some(launch.kernel),
+                true => server.suits_overlap(&launch.config).then_some(launch.kernel),
                 false => second(step, server)?.kernel(),
             }
         };
