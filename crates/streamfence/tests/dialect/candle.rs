@@ -206,11 +206,14 @@ fn a_sample_gives_the_same_on_the_cpu_and_a_gpu() -> Result<()> {
                 let (cpu, gpu) = (run(&modules[0], case, kind)?, run(&modules[1], case, kind)?);
                 assert!(cpu.iter().any(|&byte| byte != 0), "{} wrote nothing", case.kernel);
                 let slack = if case.is_approximate { step } else { 0.0 };
-                let pairs = decode(kind, &cpu).into_iter().zip(decode(kind, &gpu));
+                let expected = decode(kind, &cpu);
+                // A small result may be a difference of larger ones, but all of a softmax's are small.
+                let scale = expected.iter().fold(0.0, |most, x| x.abs().max(most)).min(1.0);
+                let pairs = expected.into_iter().zip(decode(kind, &gpu));
                 let is_close = |&(a, b): &(f32, f32)| {
                     a == b
                         || (a.is_nan() && b.is_nan())
-                        || (a - b).abs() <= slack * a.abs().max(1.0)
+                        || (a - b).abs() <= slack * a.abs().max(scale)
                 };
                 let wrong: Vec<_> = pairs.filter(|pair| !is_close(pair)).take(3).collect();
                 if !wrong.is_empty() {
