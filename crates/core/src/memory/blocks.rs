@@ -12,7 +12,7 @@ mod tests;
 mod vacancies;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
+use std::ops::{Range, RangeBounds};
 use std::panic::Location;
 use std::{iter, mem};
 
@@ -300,9 +300,19 @@ impl<T: Timeline> Blocks<T> {
     }
 
     /// Frees the held blocks whose uses have finished, and reports their ranges.
-    pub(super) fn reclaim(&mut self, mut freed: impl FnMut(Range<u64>)) {
+    pub(super) fn reclaim(&mut self, freed: impl FnMut(Range<u64>)) {
+        self.reclaim_from(.., freed);
+    }
+
+    /// The same, looking only at the uses of the streams with these ids.
+    pub(super) fn reclaim_from(
+        &mut self,
+        streams: impl RangeBounds<u64>,
+        mut freed: impl FnMut(Range<u64>),
+    ) {
+        self.file_recent();
         self.holds.sort(&self.all);
-        for id in self.holds.moved_on() {
+        for id in self.holds.moved_on(streams) {
             let mut uses = self.lift(id);
             uses.drop_done();
             let Block { address, len, segment, .. } = self.all[id];

@@ -124,7 +124,7 @@ impl SharedStorage {
             Self::occupy(own(record), (block, whole, caller), &mut uses)
         } else {
             let pool = &device.server().pool;
-            let spaced = || pool.allocate_spaced(bytes, lane.id, lane.submitted(), caller);
+            let spaced = || pool.allocate_spaced(bytes, lane, lane.submitted(), caller);
             let (mut taken, state) = match lane.rests_blocks().then(spaced).flatten() {
                 Some(grant) => grant,
                 None => pool.allocate(bytes, lane.id, caller)?,

@@ -2,6 +2,7 @@
 //! finished looks at no other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use slab::Slab;
@@ -66,9 +67,9 @@ impl<T: Timeline> Holds<T> {
         }
     }
 
-    /// The sorted blocks of which a use has finished.
-    pub(super) fn moved_on(&self) -> Vec<usize> {
-        let done = self.streams.values().flat_map(|Queue { timeline, blocks }| {
+    /// The sorted blocks of which a use on one of these streams has finished.
+    pub(super) fn moved_on(&self, streams: impl RangeBounds<u64>) -> Vec<usize> {
+        let done = self.streams.range(streams).flat_map(|(_, Queue { timeline, blocks })| {
             let completed = timeline.completed();
             blocks.iter().inspect(|_| step()).take_while(move |(number, _)| *number <= completed)
         });

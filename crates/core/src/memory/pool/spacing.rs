@@ -2,6 +2,9 @@
 //!
 //! A dropped buffer's block would go straight to the stream's next buffer. The two then conflict, and
 //! work that is independent runs in a row. So such a stream leaves its latest blocks alone.
+//!
+//! That changes addresses from one step to the next, and each change costs a node's rewrite. So a
+//! stream that has finished its work starts afresh, and a step that is waited for gets the same ones.
 
 use super::{Grant, Pool, Upstream};
 use crate::memory::Timeline;
@@ -18,14 +21,18 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
     pub(crate) fn allocate_spaced(
         &self,
         bytes: usize,
-        stream: u64,
+        stream: &T,
         last: u64,
         caller: Caller,
     ) -> Option<Grant<'_, T>> {
-        let request = self.request(bytes, stream, caller).filter(|it| it.len <= LARGEST_SPACED)?;
+        let id = stream.id();
+        let request = self.request(bytes, id, caller).filter(|it| it.len <= LARGEST_SPACED)?;
         let request = Request { latest: last.saturating_sub(SPACING), ..request };
         let most = MOST_BYTES.min(self.limit / MOST_SHARE);
         let mut state = self.lock();
+        if stream.completed() >= last {
+            state.blocks.reclaim_from(id..=id, |range| self.poison.clear(range));
+        }
         if state.blocks.reordered_bytes() >= most {
             state.blocks.reclaim(|range| self.poison.clear(range));
             if state.blocks.reordered_bytes() >= most {

@@ -6,7 +6,7 @@ use super::*;
 /// unfinished. Gives the command that the buffer follows, if any.
 fn temporary(pool: &Tested, len: usize, clock: &Arc<Clock>, number: u64) -> Option<u64> {
     let (stream, caller) = (clock.id(), Location::caller());
-    let spaced = pool.allocate_spaced(len, stream, number - 1, caller);
+    let spaced = pool.allocate_spaced(len, clock, number - 1, caller);
     let (taken, state) = spaced.unwrap_or_else(|| pool.allocate(len, stream, caller).unwrap());
     drop(state);
     give(pool, (taken.id, len), Points::of(clock, number));
@@ -14,7 +14,7 @@ fn temporary(pool: &Tested, len: usize, clock: &Arc<Clock>, number: u64) -> Opti
 }
 
 fn is_spaced(pool: &Tested, len: usize) -> bool {
-    pool.allocate_spaced(len, 1, 0, Location::caller()).is_some()
+    pool.allocate_spaced(len, &Clock::reordering(1), 0, Location::caller()).is_some()
 }
 
 #[test]
@@ -26,6 +26,33 @@ fn a_block_rests_for_128_commands_and_no_longer() {
     }
     let MemoryStats { in_use, pending, allocations, .. } = pool.stats();
     assert_eq!((in_use, pending, allocations), (0, 129 << 16, 399));
+}
+
+#[test]
+fn a_step_that_is_waited_for_gets_the_same_addresses_each_time() {
+    let (pool, clock, mut last) = (unlimited(), Clock::reordering(1), 0);
+    let mut step = |commands: usize| {
+        let allocate = |len, last| {
+            let taken = pool.allocate_spaced(len, &clock, last, Location::caller()).unwrap().0;
+            (taken.address, (taken.id, len))
+        };
+        let mut addresses = Vec::new();
+        for len in [256, 1024, 512].into_iter().cycle().take(commands) {
+            let (address, block) = allocate(len, last);
+            last += 1;
+            give(&pool, block, Points::of(&clock, last));
+            addresses.push(address);
+        }
+        // The result is dropped after the wait.
+        let (_, result) = allocate(256, last);
+        clock.reach(last);
+        give(&pool, result, Points::default());
+        addresses
+    };
+    for commands in [30, 500] {
+        let first = step(commands);
+        assert_eq!([step(commands), step(commands)], [first.clone(), first]);
+    }
 }
 
 #[test]
