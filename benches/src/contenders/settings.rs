@@ -54,7 +54,7 @@ impl Roles {
     pub fn on(info: &DeviceInfo) -> Self {
         let usual =
             Self { plain: OURS, overlapped: OVERLAP_ON, reordered: REORDER_ON, both: REORDER_ON };
-        match (info.capabilities.overlap, overlap_is_default()) {
+        match (info.capabilities.overlap, has_overlap(Config::default())) {
             (true, true) => Self { plain: OVERLAP_OFF, overlapped: OURS, ..usual },
             (true, false) => Self { both: BOTH_ON, ..usual },
             (false, _) => usual,
@@ -68,9 +68,8 @@ pub fn overlaps(name: &str, info: &DeviceInfo) -> bool {
     info.capabilities.overlap && [overlapped, both].contains(&name)
 }
 
-/// The environment has a say, and a `Config` shows its settings only in print.
-fn overlap_is_default() -> bool {
-    format!("{:?}", Config::default()) == format!("{:?}", Config::default().overlap(true))
+fn has_overlap(config: Config) -> bool {
+    config == config.clone().overlap(true)
 }
 
 #[cfg(test)]
@@ -84,7 +83,7 @@ mod tests {
         let Roles { plain, overlapped, reordered, both } = Roles::on(&info);
         let switches = |name| {
             let Settings { config, streams } = Settings::of(name, &info).unwrap();
-            let has_overlap = format!("{config:?}").contains("overlap: true");
+            let has_overlap = has_overlap(config);
             assert_eq!(overlaps(name, &info), has_overlap, "{name}");
             (has_overlap, streams.reorder)
         };

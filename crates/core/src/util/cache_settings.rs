@@ -7,7 +7,7 @@ use crate::Config;
 
 const VARIABLE: &str = "STREAMFENCE_CACHE_DIR";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Settings {
     folder: Option<PathBuf>,
     pub(crate) disk_bytes: u64,

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// # use streamfence_core::Config;
 /// let config = Config::default().memory_limit(8 << 30).queue_commands(1024);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Config {
     pub(crate) memory_limit: usize,
