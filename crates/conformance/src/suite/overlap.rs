@@ -1,5 +1,7 @@
 //! Overlap changes nothing but the speed. A back end that has none is given a likeness of it.
 
+use streamfence_core::StreamOptions;
+
 use super::batching::require_batching;
 use crate::support::plain::*;
 use crate::support::prelude::*;
@@ -8,6 +10,7 @@ scenarios![
     hot_kernels_overlap_and_give_the_same_result,
     nothing_overlaps_with_the_option_off,
     large_grids_and_cold_kernels_get_no_second_form,
+    middling_grids_overlap_only_on_a_stream_that_keeps_its_order,
     a_second_form_is_not_loaded_while_a_kernel_may_be_waiting,
     a_second_form_that_cannot_be_loaded_is_done_without,
     a_second_form_goes_with_its_module,
@@ -92,11 +95,21 @@ fn nothing_overlaps_with_the_option_off(cx: &Context) -> Outcome {
 
 fn large_grids_and_cold_kernels_get_no_second_form(cx: &Context) -> Outcome {
     let mut large =
-        Rally::new(cx, true, |rig| 32 * (4 * rig.device.info().processors as usize + 1))?;
+        Rally::new(cx, true, |rig| 32 * (16 * rig.device.info().processors as usize + 1))?;
     let Rally { plain, stream, .. } = &large;
     let (to, from) = (stream.alloc(LEN)?, stream.zeros(LEN)?);
     in_one_round(stream, || (0..100).try_for_each(|key| plain.mirror(stream, &to, &from, key)))?;
     large.assert_no_load()
+}
+
+fn middling_grids_overlap_only_on_a_stream_that_keeps_its_order(cx: &Context) -> Outcome {
+    let mut rally =
+        Rally::new(cx, true, |rig| 32 * (4 * rig.device.info().processors as usize + 1))?;
+    let reordering = rally.rig.device.stream_with(StreamOptions::default().reorder(true))?;
+    let in_order = std::mem::replace(&mut rally.stream, reordering);
+    rally.assert_no_load()?;
+    rally.stream = in_order;
+    rally.until_overlapped(Rally::round)
 }
 
 fn a_second_form_is_not_loaded_while_a_kernel_may_be_waiting(cx: &Context) -> Outcome {

@@ -19,8 +19,10 @@ use crate::util::report;
 use crate::util::sync::lock;
 use crate::{Error, ErrorKind, Fence, LaunchConfig, Result};
 
-/// A larger grid hides the start of the next by itself, and its waiting blocks are in the way.
-const BLOCKS_PER_PROCESSOR: u64 = 4;
+/// For each multiprocessor. A larger grid hides the start of the next by itself.
+const MOST_BLOCKS: u64 = 16;
+/// The same where there may be branches, since one's waiting blocks are in the way of the others.
+const MOST_BLOCKS_IN_BRANCHES: u64 = 4;
 /// Finding the device busy takes a look at its streams, so it is done no more often.
 const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -114,16 +116,17 @@ struct State {
 impl Server {
     /// Whether a launch of this shape could gain from a second form.
     #[inline]
-    pub(super) fn is_small(&self, config: &LaunchConfig) -> bool {
+    pub(super) fn is_small(&self, config: &LaunchConfig, may_branch: bool) -> bool {
+        let most = if may_branch { MOST_BLOCKS_IN_BRANCHES } else { MOST_BLOCKS };
         let blocks = config.grid.iter().fold(1u64, |all, &side| all.saturating_mul(side.into()));
-        blocks <= BLOCKS_PER_PROCESSOR * u64::from(self.info.processors)
+        blocks <= most * u64::from(self.info.processors)
             && config.cluster.is_none()
             && !config.cooperative
     }
 
-    /// The same, or whether a launch that opts in can overlap.
+    /// The same in a recorded graph, or whether a launch that opts in can overlap there.
     pub(super) fn suits_overlap(&self, config: &LaunchConfig) -> bool {
-        if config.overlap { !config.cooperative } else { self.is_small(config) }
+        if config.overlap { !config.cooperative } else { self.is_small(config, true) }
     }
 
     /// Takes in that a kernel is hot.

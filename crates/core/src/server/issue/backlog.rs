@@ -113,7 +113,7 @@ impl Backlog {
                     .as_launch()
                     .or_else(|| node.substitute.as_deref().map(Substitute::launch))
             {
-                let second_form = || self.kernels.second_form(server, &launch);
+                let second_form = || self.kernels.second_form(server, &launch, reorders);
                 let overlapping =
                     overlaps.then(|| command.self_waiting_kernel().or_else(second_form));
                 let is_movable = reorders && !self.kernels.has_variables(server, launch.kernel);

@@ -25,9 +25,11 @@ impl KnownKernels {
         &mut self,
         server: &Server,
         launch: &Launch<'_>,
+        may_branch: bool,
     ) -> Option<RawKernel> {
         let (record, launches) = self.entry(server, launch.kernel);
-        let second = record.second.as_ref().filter(|_| server.is_small(&launch.config))?;
+        let second =
+            record.second.as_ref().filter(|_| server.is_small(&launch.config, may_branch))?;
         *launches = launches.saturating_add(1);
         if *launches == HOT {
             server.want(second);

@@ -60,6 +60,6 @@ impl Warmth {
 }
 
 fn second(step: &Step, server: &Server) -> Option<Arc<Second>> {
-    let launch = step.launch().filter(|launch| server.is_small(&launch.config))?;
+    let launch = step.launch().filter(|launch| server.is_small(&launch.config, true))?;
     server.modules.record_of(launch.kernel, &server.driver).second.clone()
 }
