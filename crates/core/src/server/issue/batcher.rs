@@ -16,8 +16,8 @@ use crate::server::Server;
 use crate::server::commands::{Command, Outcome};
 use crate::server::flight::Flight;
 use crate::server::plan::{
-    self, FENCED_LENGTH, Form, LONGEST, Plan, Purpose, Queue, Rhythm, Route, Sequence, Shapes,
-    Wiring, indices,
+    self, FENCED_LENGTH, Form, LONGEST, Pace, Plan, Purpose, Queue, Rest, Rhythm, Route, Sequence,
+    Shapes, Supply, Wiring, indices,
 };
 use crate::server::stats::BatchEnd;
 use crate::util::report;
@@ -54,20 +54,26 @@ enum Underway {
 #[derive(Default)]
 pub(super) struct Batcher {
     rhythm: Rhythm,
+    supply: Supply,
     shapes: Shapes<Native>,
     fenced: FencedChains,
     underway: Option<Underway>,
-    /// Whether the host may be waiting for all the work so far.
-    is_at_rest: bool,
+    rest: Rest,
     growth: Growth,
     /// When it last started on an idle device.
     started: Option<Instant>,
 }
 
 impl Batcher {
-    /// There is a fence behind the last command, or the stream has gone idle.
+    /// There is a fence behind the last command.
     pub(super) fn rest(&mut self) {
-        self.is_at_rest = true;
+        self.rest = Rest::Yes;
+    }
+
+    pub(super) fn go_idle(&mut self) {
+        // Under loom, nothing may depend on the time.
+        let is_amid_step = !cfg!(streamfence_loom) && self.rhythm.left_of_step().is_some();
+        self.rest.go_idle(is_amid_step, Instant::now);
     }
 
     /// Takes in a command that has gone out, in a batch or not.
@@ -102,8 +108,9 @@ impl Batcher {
     /// Sends the front of the backlog out as a batch, if the planner says so. The stream is healthy.
     pub(super) fn send(&mut self, backlog: &mut Backlog, flight: &mut Flight) -> Result<Sent> {
         let mut is_cold = false;
-        if std::mem::take(&mut self.is_at_rest) && flight.is_empty() {
+        if self.rest.end(Instant::now) && flight.is_empty() {
             let now = Instant::now();
+            self.supply.restart(now);
             is_cold = self.started.replace(now).is_some_and(|last| now - last > COLD);
             self.rhythm.restart(!flight.lane().server.workers.is_crowded());
         }
@@ -212,7 +219,7 @@ impl Batcher {
             return Some(Plan::alone(is_work.then_some(end)));
         }
         backlog.survey(flight, !is_lone);
-        self.rhythm.limit_time_to(flight.pace().longest(), flight.pace().longest_in_step());
+        self.limit_time(backlog.commands.len(), flight.pace());
         let has_dense_fences = fence.is_some_and(|(commands, _)| commands <= 2)
             && flight.pace().longest() >= FENCED_LENGTH
             && backlog.fences.has_at_least(FENCED_LENGTH / 2, issued + FENCED_LENGTH as u64);
@@ -227,6 +234,15 @@ impl Batcher {
             branches: &|commands| backlog.branches(commands, lane),
         };
         plan::plan(&queue, &self.rhythm, &self.shapes)
+    }
+
+    fn limit_time(&mut self, queued: usize, pace: &Pace) {
+        self.supply.note(self.rhythm.sent(), queued, Instant::now);
+        let in_step = match self.supply.is_slow() {
+            true => self.rhythm.longest_in_slow_step().min(pace.longest()),
+            false => pace.longest_in_step(),
+        };
+        self.rhythm.limit_time_to(pace.longest(), in_step);
     }
 
     fn send_chain(

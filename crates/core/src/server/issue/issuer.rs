@@ -356,7 +356,7 @@ impl Issuer {
         self.flight.checkpoint()?;
         self.lane.offer_room();
         if self.is_idle() {
-            self.batcher.rest();
+            self.batcher.go_idle();
         } else if self.lane.waiting.policy == WaitPolicy::Spin && !self.flight.is_empty() {
             std::thread::yield_now();
             return Ok(false);

@@ -20,8 +20,10 @@ mod branches;
 mod known_branches;
 mod pace;
 mod period;
+mod rest;
 mod rhythm;
 mod shapes;
+mod supply;
 #[cfg(all(test, not(streamfence_loom)))]
 mod tests;
 mod wiring;
@@ -29,8 +31,10 @@ mod wiring;
 pub(crate) use branches::{MOST_NODES, Nodes, Touch, branches, indices};
 pub(super) use known_branches::KnownBranches;
 pub(super) use pace::{Company, Pace, Rivals};
+pub(super) use rest::Rest;
 pub(super) use rhythm::{BURST, Rhythm};
 pub(super) use shapes::{Purpose, Sequence, Shapes};
+pub(super) use supply::Supply;
 pub(super) use wiring::Wiring;
 
 use super::stats::BatchEnd;

@@ -16,7 +16,7 @@ const COMPETING: Duration = Duration::from_micros(300);
 /// behind the host, and a step that is waited for ends that much later.
 const IN_STEP: Duration = Duration::from_micros(120);
 /// Fewer commands are not worth a capture, nor a cut of their own in a step.
-const WORTHWHILE: usize = 16;
+pub(super) const WORTHWHILE: usize = 16;
 /// The fewest commands in a turn. Their measured time includes the wait for the host, so batches that
 /// were cut by time alone would get shorter whenever the host fell behind, and slow it further.
 const TURN: usize = 32;

@@ -4,6 +4,7 @@
 //! device. So a step that the host waits for is cut like the last one, and work that never pauses
 //! is cut along its period. If the queue runs dry between two cuts, only that batch is affected.
 
+use super::pace::WORTHWHILE;
 use super::period::{LONGEST_PERIOD, Period};
 use super::{LONGEST, Plan, SHORTEST};
 use crate::server::stats::BatchEnd;
@@ -22,14 +23,18 @@ const LONGEST_STEP: usize = 512;
 pub(crate) const BURST: usize = 16;
 /// A round with more periods than this is a long loop, and not a model's layers.
 const MOST_LAYERS: usize = 256;
+/// Behind a slow submitter, a batch has at most this share of the commands before it, which is about
+/// the lead that the device can have by then. The same goes for those after it, in which the device
+/// has to catch up.
+const SLOW_SHARE: usize = 4;
 /// So many commands may go out one by one as they come, before there is a queue to plan with.
 const HEAD_START: usize = 2;
 
 pub(crate) struct Rhythm {
     period: Period,
     position: usize,
-    /// The commands between the last two starts, and between the two before.
-    last_rounds: [usize; 2],
+    /// A round is the commands from one start to the next. The newest comes first.
+    last_rounds: [usize; 3],
     round: usize,
     was_long_loop: bool,
     /// Whether the last batch ended where it would end again.
@@ -45,7 +50,7 @@ impl Default for Rhythm {
         Self {
             period,
             position: 0,
-            last_rounds: [0; 2],
+            last_rounds: [0; 3],
             round: 0,
             was_long_loop: false,
             is_at_cut: true,
@@ -61,16 +66,31 @@ impl Rhythm {
         self.was_long_loop =
             self.period.length().is_some_and(|period| self.round > MOST_LAYERS * period);
         self.period.clear();
-        self.last_rounds = [self.round, self.last_rounds[0]];
+        self.last_rounds = [self.round, self.last_rounds[0], self.last_rounds[1]];
         self.round = 0;
         let started = self.start().last().map_or(0, |(position, _)| *position);
         (self.position, self.is_at_cut) = (if is_device_idle { 0 } else { started }, true);
     }
 
+    /// Bounds batches to so many commands, or to `in_step` in work that the host is about to wait for.
     pub(crate) fn limit_time_to(&mut self, commands: usize, in_step: usize) {
+        let may_end = |last| (self.round + 1..=LONGEST_PERIOD).contains(last);
         let is_step = self.position < LONGEST_STEP
-            || self.last_rounds.iter().all(|last| (self.round + 1..=LONGEST_PERIOD).contains(last));
+            || self.left_of_step().is_some()
+            || self.last_rounds[..2].iter().all(may_end);
         self.in_time = if is_step { in_step } else { commands };
+    }
+
+    /// The bound in a step whose [supply](super::Supply) is slow. It is short at both ends.
+    pub(crate) fn longest_in_slow_step(&self) -> usize {
+        let to_nearer_end = self.position.min(self.left_of_step().unwrap_or(usize::MAX));
+        let fewest = if self.has_calls() { WORTHWHILE } else { WORTHWHILE / 2 };
+        1 << (to_nearer_end / SLOW_SHARE).max(fewest).ilog2()
+    }
+
+    /// The commands that have gone out since the last start.
+    pub(crate) fn sent(&self) -> usize {
+        self.round
     }
 
     /// Takes in a command that has gone out.
@@ -95,20 +115,23 @@ impl Rhythm {
 
     /// Whether this round, with what is queued, has not got as far as one of the last two did.
     pub(crate) fn expects_more(&self, queued: usize) -> bool {
-        self.last_rounds.iter().any(|commands| self.round + queued < *commands)
+        self.last_rounds[..2].iter().any(|commands| self.round + queued < *commands)
     }
 
-    /// Whether the last two rounds were alike, and this one may be too.
-    fn is_in_known_round(&self) -> bool {
-        let [last, earlier] = self.last_rounds;
-        last == earlier && last <= LONGEST_PERIOD && self.round < last
+    /// The commands still to come, if this round may be like two of the last three. So one odd round
+    /// does not move the cuts of those after it.
+    pub(crate) fn left_of_step(&self) -> Option<usize> {
+        let [last, earlier, earliest] = self.last_rounds;
+        let usual = if earlier == earliest { earlier } else { last };
+        let is_known = [earlier, earliest].contains(&usual) && usual <= LONGEST_PERIOD;
+        (is_known && self.round < usual).then(|| usual - self.round)
     }
 
     /// The length of the round that begins here, if the last two were alike and short. As a chain, it
     /// reaches the device sooner than its commands would one by one, even if there is only one.
     pub(crate) fn burst(&self) -> Option<usize> {
-        let is_at_start = self.round == 0 && self.is_in_known_round();
-        Some(self.last_rounds[0]).filter(|commands| is_at_start && *commands <= BURST)
+        let [last, earlier, _] = self.last_rounds;
+        (self.round == 0 && last == earlier && (1..=BURST).contains(&last)).then_some(last)
     }
 
     pub(crate) fn repeats(&self) -> bool {
@@ -127,7 +150,7 @@ impl Rhythm {
     /// a chain that keeps its place in the step keeps most of its arguments too.
     pub(super) fn place(&self) -> usize {
         match self.period.length() {
-            _ if self.is_in_known_round() && !self.was_long_loop => self.round,
+            _ if self.left_of_step().is_some() && !self.was_long_loop => self.round,
             Some(period) if period > LONGEST => self.position % period,
             _ => 0,
         }
@@ -164,7 +187,11 @@ impl Rhythm {
     }
 
     fn start(&self) -> &'static [(usize, usize)] {
-        if self.since_call < CALL_MEMORY { START_WITH_CALLS } else { START }
+        if self.has_calls() { START_WITH_CALLS } else { START }
+    }
+
+    fn has_calls(&self) -> bool {
+        self.since_call < CALL_MEMORY
     }
 }
 
@@ -194,11 +221,30 @@ mod tests {
     }
 
     #[test]
-    fn a_round_is_known_after_two_like_ones_of_a_fair_length() {
-        let is_known = |lengths: &[usize]| after_rounds(lengths).is_in_known_round();
-        assert!(is_known(&[1, 1]) && is_known(&[LONGEST_PERIOD; 2]));
-        assert!(!is_known(&[8]) && !is_known(&[8, 9]) && !is_known(&[0, 0]));
-        assert!(!is_known(&[LONGEST_PERIOD + 1; 2]));
+    fn a_step_is_known_if_two_of_the_last_three_were_alike_and_of_a_fair_length() {
+        let left = |lengths: &[usize]| after_rounds(lengths).left_of_step();
+        for length in [1, LONGEST_PERIOD] {
+            for lengths in [[9, length, length], [length, 9, length], [length, length, 9]] {
+                assert_eq!(left(&lengths), Some(length));
+            }
+        }
+        for lengths in [&[8][..], &[8, 8, 7, 9], &[0, 0], &[LONGEST_PERIOD + 1; 2]] {
+            assert_eq!(left(lengths), None);
+        }
+    }
+
+    #[test]
+    fn a_slow_step_has_short_batches_at_both_ends() {
+        let longest = |last_rounds: &[usize], has_call, position| {
+            let mut rhythm = after_rounds(last_rounds);
+            rhythm.count(0, has_call);
+            send(&mut rhythm, 1..position);
+            rhythm.longest_in_slow_step()
+        };
+        let positions = [1, 63, 64, 300, 536, 537];
+        assert_eq!(positions.map(|at| longest(&[600; 2], false, at)), [8, 8, 16, 64, 16, 8]);
+        assert_eq!(positions.map(|at| longest(&[600; 2], true, at)), [16, 16, 16, 64, 16, 16]);
+        assert_eq!(longest(&[], false, 537), 128);
     }
 
     #[test]
@@ -237,15 +283,16 @@ mod tests {
 
     #[test]
     fn a_steps_limit_holds_only_as_long_as_a_step_may_be() {
-        let room = |last_rounds: [usize; 2], position| {
-            let mut rhythm = after_rounds(&last_rounds);
+        let room = |last_rounds: &[usize], position| {
+            let mut rhythm = after_rounds(last_rounds);
             send(&mut rhythm, 0..position);
             rhythm.limit_time_to(64, 16);
             rhythm.room().0
         };
-        assert_eq!([LONGEST_STEP - 1, LONGEST_STEP].map(|at| room([0, 0], at)), [16, 64]);
-        assert_eq!([899, 900].map(|at| room([900, LONGEST_PERIOD], at)), [16, 64]);
-        assert_eq!(room([900, LONGEST_PERIOD + 1], 600), 64);
+        assert_eq!([LONGEST_STEP - 1, LONGEST_STEP].map(|at| room(&[0, 0], at)), [16, 64]);
+        assert_eq!([899, 900].map(|at| room(&[900, LONGEST_PERIOD], at)), [16, 64]);
+        assert_eq!(room(&[900, LONGEST_PERIOD + 1], 600), 64);
+        assert_eq!(room(&[900, 900, 9], 600), 16);
     }
 
     #[test]
