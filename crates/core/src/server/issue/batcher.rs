@@ -16,7 +16,7 @@ use crate::server::Server;
 use crate::server::commands::{Command, Outcome};
 use crate::server::flight::Flight;
 use crate::server::plan::{
-    self, FENCED_LENGTH, Form, LONGEST, Pace, Plan, Purpose, Queue, Rest, Rhythm, Route, Sequence,
+    self, FENCED_LENGTH, Form, LONGEST, Plan, Purpose, Queue, Rest, Rhythm, Route, Sequence,
     Shapes, Supply, Wiring, indices,
 };
 use crate::server::stats::BatchEnd;
@@ -219,7 +219,7 @@ impl Batcher {
             return Some(Plan::alone(is_work.then_some(end)));
         }
         backlog.survey(flight, !is_lone);
-        self.limit_time(backlog.commands.len(), flight.pace());
+        self.limit_time(backlog.commands.len(), flight);
         let has_dense_fences = fence.is_some_and(|(commands, _)| commands <= 2)
             && flight.pace().longest() >= FENCED_LENGTH
             && backlog.fences.has_at_least(FENCED_LENGTH / 2, issued + FENCED_LENGTH as u64);
@@ -236,8 +236,12 @@ impl Batcher {
         plan::plan(&queue, &self.rhythm, &self.shapes)
     }
 
-    fn limit_time(&mut self, queued: usize, pace: &Pace) {
-        self.supply.note(self.rhythm.sent(), queued, Instant::now);
+    fn limit_time(&mut self, queued: usize, flight: &Flight) {
+        // A crowded server has no time for more batches, and its device has other work meanwhile.
+        if !flight.lane().server.workers.is_crowded() {
+            self.supply.note(self.rhythm.sent(), queued, Instant::now);
+        }
+        let pace = flight.pace();
         let in_step = match self.supply.is_slow() {
             true => self.rhythm.longest_in_slow_step().min(pace.longest()),
             false => pace.longest_in_step(),

@@ -27,10 +27,9 @@ impl Supply {
         self.is_slow
     }
 
-    /// A round begins.
+    /// A round begins. If the last one was not judged, it counts as quick.
     pub(crate) fn restart(&mut self, now: Instant) {
-        let was_short = self.began.replace(now).is_some();
-        if was_short {
+        if self.began.replace(now).is_some() {
             self.judge(false);
         }
     }
