@@ -296,11 +296,11 @@ mod tests {
     }
 
     #[test]
-    fn a_restart_forgets_that_work_repeats() {
+    fn a_restart_forgets_what_was_sent_and_that_it_repeats() {
         let mut rhythm = at_phase(5, 0);
-        assert!(rhythm.repeats());
+        assert_eq!((rhythm.sent(), rhythm.repeats()), (200, true));
         rhythm.restart(false);
-        assert!(!rhythm.repeats());
+        assert_eq!((rhythm.sent(), rhythm.repeats()), (0, false));
     }
 
     #[test]
