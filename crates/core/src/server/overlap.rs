@@ -23,8 +23,11 @@ use crate::{Error, ErrorKind, Fence, LaunchConfig, Result};
 const MOST_BLOCKS: u64 = 16;
 /// The same where there may be branches, since one's waiting blocks are in the way of the others.
 const MOST_BLOCKS_IN_BRANCHES: u64 = 4;
-/// Finding the device busy takes a look at its streams, so it is done no more often.
+/// Finding the device busy takes a look at its streams, so on average it is done no more often.
 const LOOK_INTERVAL: Duration = Duration::from_millis(1);
+/// So many looks can be saved up. Otherwise a stream that always starts just before the device falls
+/// idle would take the turn of the one that finds it so.
+const SAVED_LOOKS: u32 = 16;
 
 /// One kernel's second form.
 pub(super) struct Second {
@@ -110,7 +113,25 @@ struct State {
     wanted: VecDeque<Arc<Second>>,
     made: Vec<(Arc<Second>, Vec<u8>)>,
     loading: Option<Fence>,
-    last_look: Option<Instant>,
+    looks: Looks,
+}
+
+#[derive(Default)]
+struct Looks {
+    /// When those taken so far will have been earned back.
+    repaid: Option<Instant>,
+}
+
+impl Looks {
+    /// Takes one, unless there have been too many lately.
+    fn take(&mut self, now: Instant) -> bool {
+        let repaid = self.repaid.map_or(now, |repaid| repaid.max(now)) + LOOK_INTERVAL;
+        let is_allowed = repaid - now <= SAVED_LOOKS * LOOK_INTERVAL;
+        if is_allowed {
+            self.repaid = Some(repaid);
+        }
+        is_allowed
+    }
 }
 
 impl Server {
@@ -169,11 +190,9 @@ impl Server {
     fn try_to_load(&self, lane: &Lane) -> Option<Fence> {
         let SecondForms { is_ready, is_loading, state, .. } = &*self.second_forms;
         let mut state = lock(state);
-        let is_due = state.last_look.is_none_or(|last| last.elapsed() >= LOOK_INTERVAL);
-        if state.loading.is_some() || !is_ready.load(Relaxed) || !is_due {
+        if state.loading.is_some() || !is_ready.load(Relaxed) || !state.looks.take(Instant::now()) {
             return state.loading.clone();
         }
-        state.last_look = Some(Instant::now());
         is_loading.store(true, Relaxed);
         if !self.is_idle_but_for(Some(lane.id)) {
             is_loading.store(false, Relaxed);
@@ -216,5 +235,27 @@ impl SecondForms {
         let mut state = lock(&self.state);
         state.loading = None;
         self.is_loading.store(false, Relaxed);
+    }
+}
+
+#[cfg(all(test, not(streamfence_loom)))]
+mod tests {
+    use super::*;
+
+    /// Whether each of two streams may look, in 1,000 rounds. The second asks 200 µs after the first.
+    fn turns(round: Duration) -> [usize; 2] {
+        let (mut looks, start, mut taken) = (Looks::default(), Instant::now(), [0; 2]);
+        for begins in (0..1000).map(|number| start + number * round) {
+            taken[0] += usize::from(looks.take(begins));
+            taken[1] += usize::from(looks.take(begins + Duration::from_micros(200)));
+        }
+        taken
+    }
+
+    #[test]
+    fn a_look_just_before_the_device_falls_idle_does_not_keep_out_the_next() {
+        assert_eq!(turns(20 * LOOK_INTERVAL), [1000, 1000]);
+        let [first, second] = turns(Duration::from_micros(1130));
+        assert!(second > 100 && first + second <= 1130 + SAVED_LOOKS as usize, "{first} {second}");
     }
 }
