@@ -36,14 +36,19 @@ pub(crate) fn indices(mut nodes: Nodes) -> impl Iterator<Item = usize> {
 
 /// The nodes that each one has to follow directly, or nothing if a row is about as quick.
 pub(crate) fn branches(nodes: usize, touches: Vec<Touch>) -> Option<Vec<Nodes>> {
-    let conflicts = conflicts(nodes, touches);
+    schedule(&conflicts(nodes, touches))
+}
+
+/// The same, from their [`conflicts`].
+pub(super) fn schedule(conflicts: &[Nodes]) -> Option<Vec<Nodes>> {
     let mut schedule = Schedule::default();
-    for (node, fixed) in small_groups(&conflicts).into_iter().enumerate() {
+    for (node, fixed) in small_groups(conflicts).into_iter().enumerate() {
         let branch = fixed.unwrap_or_else(|| schedule.soonest(conflicts[node]));
         schedule.add(branch, conflicts[node]);
     }
-    // Forks and joins cost time too.
-    (4 * schedule.steps.iter().max()? <= 3 * nodes).then_some(schedule.after)
+    // A join costs about half a step, and branches must save a quarter to repay the host.
+    let joins = schedule.after.iter().filter(|after| after.count_ones() > 1).count();
+    (4 * schedule.steps.iter().max()? + 2 * joins <= 3 * conflicts.len()).then_some(schedule.after)
 }
 
 /// All the nodes that touch exactly these bytes.
@@ -55,7 +60,7 @@ struct Users {
 }
 
 /// The earlier nodes that each one conflicts with.
-fn conflicts(nodes: usize, mut touches: Vec<Touch>) -> Vec<Nodes> {
+pub(super) fn conflicts(nodes: usize, mut touches: Vec<Touch>) -> Vec<Nodes> {
     if touches.iter().any(|touch| touch.bytes == EVERYTHING) {
         // No buffer has these bytes.
         let bytes = u64::MAX - 1..u64::MAX;
@@ -189,6 +194,20 @@ mod tests {
         assert_eq!(edges(&[step; 100]), None);
         assert_eq!(edges(&[step, step, aside, step, step]), None);
         assert!(edges(&[step, step, aside, step]).is_some());
+    }
+
+    #[test]
+    fn work_stays_a_row_if_its_joins_would_take_what_the_branches_save() {
+        let branches_with = |inputs: u64| {
+            let buffers: Vec<_> = (1..=30 * inputs).collect();
+            let step = |fresh| {
+                let fresh: &[u64] = fresh;
+                let fill = fresh.chunks(1).map(|input| -> Node<'_> { (&[], input) });
+                fill.chain([(fresh, &[0][..])])
+            };
+            edges(&Vec::from_iter(buffers.chunks(inputs as usize).flat_map(step))).is_some()
+        };
+        assert_eq!([1, 2].map(branches_with), [false, true]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::branches::{Nodes, Touch, branches};
+use super::branches::{Nodes, Touch, conflicts, schedule};
 
 /// Enough for an optimiser's step over a few hundred tensors.
 const MOST_TOUCHES: usize = 8192;
@@ -13,19 +13,24 @@ const MOST_BATCHES: usize = 32;
 pub(crate) struct KnownBranches(VecDeque<Known>);
 
 struct Known {
-    nodes: usize,
     touches: Vec<Touch>,
+    /// Of each node.
+    conflicts: Vec<Nodes>,
     branches: Option<Vec<Nodes>>,
 }
 
 impl KnownBranches {
-    /// Gives what [`branches`] gives.
+    /// Gives what [`branches`](super::branches()) gives.
     pub(crate) fn of(&mut self, nodes: usize, touches: Vec<Touch>) -> Option<Vec<Nodes>> {
-        if let Some(known) = self.0.iter().find(|it| it.nodes == nodes && it.touches == touches) {
+        let is_same = |known: &&Known| known.conflicts.len() == nodes && known.touches == touches;
+        if let Some(known) = self.0.iter().find(is_same) {
             return known.branches.clone();
         }
-        let found = branches(nodes, touches.clone());
-        self.0.push_front(Known { nodes, touches, branches: found.clone() });
+        // Temporaries get other addresses from batch to batch, and yet conflict in the same way.
+        let conflicts = conflicts(nodes, touches.clone());
+        let alike = self.0.iter().find(|known| known.conflicts == conflicts);
+        let found = alike.map_or_else(|| schedule(&conflicts), |known| known.branches.clone());
+        self.0.push_front(Known { touches, conflicts, branches: found.clone() });
         let mut total = 0;
         let kept = self.0.iter().take(MOST_BATCHES).take_while(|known| {
             total += known.touches.len();
@@ -39,6 +44,7 @@ impl KnownBranches {
 #[cfg(all(test, not(streamfence_loom)))]
 mod tests {
     use super::*;
+    use crate::server::plan::branches;
 
     /// Each of eight nodes has `each` touches of one of so many buffers.
     fn touches(buffers: u64, each: usize, writes: bool) -> Vec<Touch> {
@@ -61,11 +67,22 @@ mod tests {
     }
 
     #[test]
+    fn a_batch_at_other_addresses_takes_the_branches_of_one_with_its_conflicts() {
+        let (mut known, first) = (KnownBranches::default(), touches(4, 1, true));
+        let mut moved = first.clone();
+        moved.iter_mut().for_each(|touch| touch.bytes = 9 * touch.bytes.start..9 * touch.bytes.end);
+        assert!(known.of(8, first).is_some());
+        // Only the record can give this.
+        known.0[0].branches = None;
+        assert_eq!(known.of(8, moved), None);
+    }
+
+    #[test]
     fn only_so_many_batches_and_touches_are_kept() {
         let mut known = KnownBranches::default();
         (8..100).for_each(|nodes| _ = known.of(nodes, touches(4, 1, true)));
         assert_eq!(known.0.len(), MOST_BATCHES);
         (8..12).for_each(|nodes| _ = known.of(nodes, touches(4, MOST_TOUCHES / 16, true)));
-        assert_eq!(Vec::from_iter(known.0.iter().map(|known| known.nodes)), [11, 10]);
+        assert_eq!(Vec::from_iter(known.0.iter().map(|known| known.conflicts.len())), [11, 10]);
     }
 }
