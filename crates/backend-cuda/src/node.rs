@@ -6,10 +6,10 @@
 //! - **Larger arguments than the node was instantiated with.** On driver 580, a node of another
 //!   thread's graph may then run with this one's earlier arguments, even if this graph was idle.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 
 use cudarc::driver::sys::CUfunction_attribute::*;
+use rustc_hash::FxHashMap;
 use streamfence_core::backend::{Launch, RawKernel};
 use streamfence_core::{ErrorKind, LaunchConfig};
 
@@ -79,10 +79,11 @@ impl KernelNode {
 /// The attributes and the bytes of arguments of each kernel that a graph has held. Asking again would
 /// slow a rewrite by a quarter.
 #[derive(Default)]
-pub(crate) struct Kernels(HashMap<RawKernel, ([c_int; 5], usize)>);
+pub(crate) struct Kernels(FxHashMap<RawKernel, ([c_int; 5], usize)>);
 
 impl Kernels {
     /// The node that the driver builds for a launch. Its kernel must be live.
+    #[inline]
     pub(crate) unsafe fn node_for(
         &mut self,
         api: &Api,

@@ -6,6 +6,8 @@ pub(super) const LONGEST_PERIOD: usize = 4096;
 /// A period shows once it has come twice.
 const HISTORY: usize = 2 * LONGEST_PERIOD;
 const FIRST_SEARCH: usize = 32;
+/// A period must hold for this many keys, since short ones turn up by chance.
+const LEAST_REACH: usize = FIRST_SEARCH / 2;
 
 #[derive(Default)]
 pub(super) struct Period {
@@ -42,19 +44,19 @@ impl Period {
 
 /// The period that reaches furthest back. So a model's step wins over its layer, once it has come twice.
 fn search(keys: &[u32]) -> Option<usize> {
-    // The Z algorithm: `reach[shift]` is how far the keys agree with themselves at that shift.
+    let newest = keys.first_chunk::<LEAST_REACH>()?;
+    // The Z algorithm: `reach[shift]` is how far the keys agree with themselves at that shift. It stays
+    // zero if that is not far enough, which one comparison tells.
     let mut reach = vec![0; keys.len() / 2 + 1];
     let (mut start, mut end, mut best) = (0, 0, None::<usize>);
-    for shift in 1..reach.len() {
+    for shift in (1..reach.len()).filter(|&shift| keys[shift..].first_chunk() == Some(newest)) {
         let known = if shift < end { reach[shift - start].min(end - shift) } else { 0 };
         let pairs = keys[known..].iter().zip(&keys[shift + known..]);
         reach[shift] = known + pairs.take_while(|(a, b)| a == b).count();
         if shift + reach[shift] > end {
             (start, end) = (shift, shift + reach[shift]);
         }
-        // Short periods turn up by chance.
-        let repeats = reach[shift] >= shift.max(FIRST_SEARCH / 2);
-        if repeats && best.is_none_or(|best| reach[shift] > reach[best]) {
+        if reach[shift] >= shift && best.is_none_or(|best| reach[shift] > reach[best]) {
             best = Some(shift);
         }
     }
