@@ -164,7 +164,7 @@ impl Player {
 
 /// Plays a round of each copy, and gives the best.
 fn play_best(copies: &mut [Warm], unit: Unit) -> Result<(Vec<f64>, Duration)> {
-    let rounds = copies.iter_mut().map(Warm::play).collect::<Result<Vec<_>>>()?;
+    let rounds = copies.iter_mut().map(Warm::play_in_full).collect::<Result<Vec<_>>>()?;
     let cost = |(samples, _): &(Vec<f64>, _)| {
         let median = Figure::of(unit, slice::from_ref(samples)).median;
         if unit.more_is_better() { -median } else { median }
@@ -176,29 +176,47 @@ fn play_best(copies: &mut [Warm], unit: Unit) -> Result<(Vec<f64>, Duration)> {
 struct Warm {
     trial: Trial,
     next: Round,
+    /// What a round should take, and the largest size that it may grow to.
+    target: Duration,
+    most: usize,
     /// Its server and that one's counters after the warm-up, if they are to be printed.
     counted: Option<(ServerStats, Device)>,
 }
 
 impl Warm {
     fn up(trial: Trial, pace: Pace, target: Duration) -> Result<Self> {
-        let Pace::Growing(size, most) = pace else {
-            return Ok(Self { trial, next: Round { seed: 0, size: 1 }, counted: None });
-        };
-        let mut warm = Self { trial, next: Round { seed: 0, size }, counted: None };
+        let (size, most) = if let Pace::Growing(size, most) = pace { (size, most) } else { (1, 1) };
+        let mut warm = Self { trial, next: Round { seed: 0, size }, target, most, counted: None };
         // The first round pays for what is done once, so its time says little.
-        if warm.play()?.1 > target * 16 {
+        if !matches!(pace, Pace::Growing(..)) || warm.play()?.1 > target * 16 {
             return Ok(warm);
         }
         // One slow round may be a chain being built, so it takes two to stop the growth.
         let mut long_rounds = 0;
         while long_rounds < 2 && warm.next.size < most {
-            let factor = target.div_duration_f64(warm.play()?.1).clamp(1.0, 8.0);
-            let size = ((warm.next.size as f64 * factor) as usize).min(most);
-            long_rounds += usize::from(factor < 1.5 || size == warm.next.size);
-            warm.next.size = size;
+            let (_, time) = warm.play()?;
+            long_rounds += usize::from(!warm.grow(time));
         }
         Ok(warm)
+    }
+
+    /// Sizes the next round, after one that took this long. Returns whether it grew by much.
+    fn grow(&mut self, time: Duration) -> bool {
+        let (factor, old) = (self.target.div_duration_f64(time).clamp(1.0, 8.0), self.next.size);
+        self.next.size = ((old as f64 * factor) as usize).min(self.most);
+        factor >= 1.5 && self.next.size > old
+    }
+
+    /// Plays a round that counts. If a disturbance has ended the growth early, that goes on first, or
+    /// the figure would be mostly a round's start and end.
+    fn play_in_full(&mut self) -> Result<(Vec<f64>, Duration)> {
+        loop {
+            let (samples, time) = self.play()?;
+            if time >= self.target / 4 || self.next.size >= self.most {
+                return Ok((samples, time));
+            }
+            self.grow(time);
+        }
     }
 
     fn play(&mut self) -> Result<(Vec<f64>, Duration)> {
@@ -242,6 +260,16 @@ mod tests {
         assert_eq!(*TURNS.lock().unwrap(), "...a...babab");
         let expected = Figure { median: 64.0, p99: 64.0, spread: Some(0.0), samples: 3 };
         assert!(cells.iter().all(|cell| cell.outcome == Outcome::Measured(expected)));
+    }
+
+    #[test]
+    fn a_round_that_was_left_too_small_grows_before_it_counts() {
+        let trial = Box::new(|round: Round| Ok(vec![round.size as f64]));
+        let next = Round { seed: 0, size: 1 };
+        let mut warm = Warm { trial, next, target: LONG, most: 100, counted: None };
+        assert_eq!(warm.play_in_full().unwrap().0, [100.0]);
+        (warm.next, warm.target) = (next, Duration::ZERO);
+        assert_eq!(warm.play_in_full().unwrap().0, [1.0]);
     }
 
     #[test]
