@@ -221,9 +221,10 @@ impl PackedArgs {
         &self.0
     }
 
+    /// Appends another list's [`words`](Self::words).
     #[inline]
-    pub(crate) fn from_words(words: &[u64]) -> Self {
-        Self(SmallVec::from_slice(words))
+    pub(crate) fn append(&mut self, words: &[u64]) {
+        self.0.extend_from_slice(words);
     }
 
     /// Whether a kernel would get the same from both.
@@ -242,11 +243,6 @@ impl PackedArgs {
     #[inline]
     pub(crate) fn packed_bytes(&self) -> usize {
         size_of_val(self.0.as_slice())
-    }
-
-    #[inline]
-    pub(crate) fn append(&mut self, other: &Self) {
-        self.0.extend_from_slice(&other.0);
     }
 
     /// Appends a buffer, with a note of up to 62 bits that the kernel does not see.

@@ -224,7 +224,7 @@ impl sealed::AppendAll for &Args<'_> {
     where
         Self: 'a,
     {
-        args.packed.append(&self.packed);
+        args.packed.append(self.packed.words());
         args.buffers.extend_from_slice(&self.buffers);
     }
 }
@@ -236,7 +236,7 @@ impl sealed::AppendAll for Args<'_> {
     where
         Self: 'a,
     {
-        args.packed.append(&self.packed);
+        args.packed.append(self.packed.words());
         args.buffers.extend_from_slice(&self.buffers);
     }
 

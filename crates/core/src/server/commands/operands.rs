@@ -29,6 +29,12 @@ impl Operands {
         Self { packed, rows: None }
     }
 
+    /// Appends a launch's arguments, as their [`words`](PackedArgs::words).
+    #[inline]
+    pub(crate) fn append(&mut self, words: &[u64]) {
+        self.packed.append(words);
+    }
+
     pub(crate) fn of(accesses: impl IntoIterator<Item = (Region, Mode)>) -> Self {
         let mut packed = PackedArgs::new();
         for (region, mode) in accesses {

@@ -13,7 +13,7 @@ use crate::server::commands::download::Output;
 use crate::server::commands::{Command, Op, Part, Substitute};
 use crate::server::flight::Flight;
 use crate::server::plan::{Form, KnownBranches, LONGEST, Member, Nodes, Touch, Wiring};
-use crate::server::queue::{CommandBuffer, Entry};
+use crate::server::queue::CommandBuffer;
 use crate::server::stats::BatchEnd;
 use crate::util::error::Site;
 
@@ -68,10 +68,7 @@ impl Backlog {
     pub(super) fn collect(&mut self, lane: &Lane) -> bool {
         let has_entries = lane.swap_commands(&mut self.spare);
         if has_entries {
-            self.spare.drain(|entry| match entry {
-                Entry::Command(command) => self.commands.push_back(command),
-                Entry::Fence(number, fence) => self.fences.insert(number, fence),
-            });
+            self.spare.drain(&mut self.commands, |number, fence| self.fences.insert(number, fence));
         }
         has_entries
     }

@@ -3,6 +3,7 @@
 //! The issuer collects it all at once, by swapping it for an empty one. So a burst of launches moves
 //! between cores as a few dense runs of memory, and in a steady state nothing is allocated.
 
+use std::collections::VecDeque;
 use std::iter;
 
 use crate::backend::{PackedArgs, RawKernel};
@@ -11,15 +12,8 @@ use crate::server::commands::{Command, Operands};
 use crate::util::error::Site;
 use crate::{Fence, LaunchConfig};
 
-#[expect(clippy::large_enum_variant, reason = "it is only passed, and never stored")]
-pub(crate) enum Entry {
-    Command(Command),
-    /// Asks that the fence resolve when the commands up to this number are done. It needs no room.
-    Fence(u64, Fence),
-}
-
-/// An entry as it is stored. Plain launches are the many, so the rest make way for them.
-enum Stored {
+/// Plain launches are the many, so the rest make way for them.
+enum Entry {
     Launch {
         kernel: RawKernel,
         shape: [[u32; 3]; 2],
@@ -34,7 +28,7 @@ enum Stored {
 
 #[derive(Default)]
 pub(crate) struct CommandBuffer {
-    entries: Vec<Stored>,
+    entries: Vec<Entry>,
     /// The launches' arguments, one after another.
     words: Vec<u64>,
     commands: Vec<Command>,
@@ -68,7 +62,7 @@ impl CommandBuffer {
         let (shape, words) = ([grid, block], args.words().len() as u32);
         self.words.extend_from_slice(args.words());
         // Unlike `push`, this builds it in place.
-        self.entries.extend(iter::once_with(|| Stored::Launch {
+        self.entries.extend(iter::once_with(|| Entry::Launch {
             kernel,
             shape,
             shared_bytes,
@@ -89,17 +83,19 @@ impl CommandBuffer {
         args: &PackedArgs,
         site: Site,
     ) {
-        self.add(launch_entry(kernel, *config, args.words(), site));
+        let op = KernelLaunch { kernel, config: *config }.into();
+        self.add_command(Command { op, operands: Operands::of_launch(args.clone()), site });
     }
 
-    pub(super) fn add(&mut self, entry: Entry) {
-        self.entries.push(match entry {
-            Entry::Command(command) => {
-                self.commands.push(command);
-                Stored::Command
-            }
-            Entry::Fence(number, fence) => Stored::Fence(number, fence),
-        });
+    #[inline]
+    pub(super) fn add_command(&mut self, command: Command) {
+        self.commands.push(command);
+        self.entries.push(Entry::Command);
+    }
+
+    /// Asks that the fence resolve when the commands up to this number are done. It needs no room.
+    pub(super) fn add_fence(&mut self, number: u64, fence: Fence) {
+        self.entries.push(Entry::Fence(number, fence));
     }
 
     pub(crate) fn trim(&mut self) {
@@ -108,30 +104,31 @@ impl CommandBuffer {
         self.commands.shrink_to_fit();
     }
 
-    /// Hands over each entry in order, and leaves this empty.
+    /// Appends its commands to a queue, hands over its fences, and leaves this empty.
     #[inline]
-    pub(crate) fn drain(&mut self, mut receive: impl FnMut(Entry)) {
+    pub(crate) fn drain(
+        &mut self,
+        queue: &mut VecDeque<Command>,
+        mut take_fence: impl FnMut(u64, Fence),
+    ) {
         let (mut rest, mut commands) = (self.words.as_slice(), self.commands.drain(..));
-        for stored in self.entries.drain(..) {
-            receive(match stored {
-                Stored::Launch { kernel, shape: [grid, block], shared_bytes, words, site } => {
+        for entry in self.entries.drain(..) {
+            match entry {
+                Entry::Launch { kernel, shape: [grid, block], shared_bytes, words, site } => {
                     let (args, later) = rest.split_at(words as usize);
                     rest = later;
                     let config = LaunchConfig { shared_bytes, ..LaunchConfig::new(grid, block) };
-                    launch_entry(kernel, config, args, site)
+                    let op = KernelLaunch { kernel, config }.into();
+                    // A command is large, so it gets its arguments once it is in its place.
+                    queue.push_back(Command { op, operands: Operands::default(), site });
+                    queue.back_mut().expect("it has one").operands.append(args);
                 }
-                Stored::Command => Entry::Command(commands.next().expect("`add` stores both")),
-                Stored::Fence(number, fence) => Entry::Fence(number, fence),
-            });
+                Entry::Command => queue.push_back(commands.next().expect("each entry has one")),
+                Entry::Fence(number, fence) => take_fence(number, fence),
+            }
         }
         self.words.clear();
     }
-}
-
-#[inline]
-fn launch_entry(kernel: RawKernel, config: LaunchConfig, args: &[u64], site: Site) -> Entry {
-    let operands = Operands::of_launch(PackedArgs::from_words(args));
-    Entry::Command(Command { op: KernelLaunch { kernel, config }.into(), operands, site })
 }
 
 /// Starts fetching two cache lines, to be written. Any address will do.

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::command_buffer::Entry;
 use super::lane::{Inbox, Lane};
 use crate::Fence;
 use crate::fence::{FenceSource, Place, WeakFence};
@@ -64,16 +63,16 @@ impl Lane {
             return Fence::resolved(verdict.clone());
         }
         let fence = self.register_fence(&mut inbox);
-        self.post(&mut inbox).add(Entry::Fence(number, fence.clone()));
+        self.post(&mut inbox).add_fence(number, fence.clone());
         self.unlock_and_nudge(inbox);
         fence
     }
 
     pub(super) fn append_fence(self: &Arc<Self>, inbox: &mut Inbox) -> Fence {
         let fence = self.register_fence(inbox);
-        inbox.fences.last_behind = Some(inbox.submitted);
-        let entry = Entry::Fence(inbox.submitted, fence.clone());
-        self.post(inbox).add(entry);
+        let last = inbox.submitted;
+        inbox.fences.last_behind = Some(last);
+        self.post(inbox).add_fence(last, fence.clone());
         fence
     }
 
@@ -94,7 +93,7 @@ impl Lane {
     pub(super) fn request(self: &Arc<Self>, number: u64, fence: Fence) {
         let mut inbox = self.inbox.lock();
         if inbox.verdict.is_none() {
-            self.post(&mut inbox).add(Entry::Fence(number, fence));
+            self.post(&mut inbox).add_fence(number, fence);
             return self.unlock_and_nudge(inbox);
         }
         drop(inbox);

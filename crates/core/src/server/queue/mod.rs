@@ -7,7 +7,7 @@ mod lane;
 mod seat;
 mod slot;
 
-pub(super) use command_buffer::{CommandBuffer, Entry};
+pub(super) use command_buffer::CommandBuffer;
 pub(crate) use lane::{Lane, LaneExtension, no_handles};
 pub(super) use seat::{Parking, Seat};
 pub(crate) use slot::{Declared, Slot};

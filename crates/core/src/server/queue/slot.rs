@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::command_buffer::{CommandBuffer, Entry};
+use super::command_buffer::CommandBuffer;
 use super::lane::{Inbox, Lane};
 use crate::backend::{PackedArgs, RawKernel};
 use crate::fence::Place;
@@ -235,11 +235,11 @@ impl<'a> Slot<'a> {
     }
 
     fn push(&mut self, op: Op, operands: Operands, site: &Site) {
-        self.take_place(op.effect(), site).add(Entry::Command(Command {
+        self.take_place(op.effect(), site).add_command(Command {
             op,
             operands,
             site: site.clone(),
-        }));
+        });
     }
 
     /// Numbers a command, which the caller then adds to the buffer, and finds it an issuer.
@@ -284,7 +284,7 @@ impl<'a> Slot<'a> {
             operands: Operands::default(),
             site: site.clone(),
         };
-        self.deferred.lane.post(&mut self.inbox).add(Entry::Command(command));
+        self.deferred.lane.post(&mut self.inbox).add_command(command);
         self.deferred.requests.push((point.clone(), fence));
     }
 
