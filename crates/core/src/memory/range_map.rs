@@ -65,13 +65,14 @@ impl<V: Clone> RangeMap<V> {
     }
 
     /// The value of exactly this range, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn exact(&mut self, range: &Range<u64>) -> Option<&mut V> {
         step();
         let entry = match &mut self.0 {
             Entries::List(list) => match list.as_mut_slice() {
                 [only] => Some(only),
-                list => list.get_mut(position(list, range.start)),
+                [] => None,
+                list => ending_after(list, range.start),
             },
             Entries::Tree(tree) => ending_at(tree, range.end),
         };
@@ -259,6 +260,12 @@ impl<V: Clone> RangeMap<V> {
 #[inline(never)]
 fn ending_at<V>(tree: &mut BTreeMap<u64, Entry<V>>, end: u64) -> Option<&mut Entry<V>> {
     tree.get_mut(&end)
+}
+
+/// Out of line for the same reason.
+#[inline(never)]
+fn ending_after<V>(list: &mut [Entry<V>], at: u64) -> Option<&mut Entry<V>> {
+    list.get_mut(position(list, at))
 }
 
 /// Of the first entry that ends after `at`.

@@ -85,7 +85,7 @@ impl<T: Timeline> Uses<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn renew_write(&mut self, range: &Range<u64>, (timeline, number): Command<'_, T>) -> bool {
         let write = self.settled.exact(range).and_then(|points| points.alone_on(timeline));
         let Some(write) = write.filter(|_| self.unordered.is_empty()) else { return false };

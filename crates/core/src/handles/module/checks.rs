@@ -14,7 +14,7 @@ impl Kernel {
     }
 
     /// Checks a launch's shape against the limits of the device and the kernel.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_config(&self, config: &LaunchConfig) -> Result<()> {
         self.check_sizes(config)?;
         let info = &self.0.info;

@@ -56,7 +56,7 @@ impl<T: Timeline> Sharers<T> {
 
     /// Readies the range for a write, if it is plain that no other stream shares it. The stream
     /// stays a sharer, for its next read, and so its number must stand for the write too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn renew_if_alone(
         &mut self,
         range: &Range<u64>,

@@ -175,6 +175,11 @@ impl Issuer {
         Ok(moved)
     }
 
+    /// Gives all issued work an event.
+    pub(super) fn checkpoint(&mut self) -> Result<()> {
+        self.flight.checkpoint()
+    }
+
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.commands.is_empty()
     }

@@ -20,6 +20,9 @@ use crate::{Config, Error, ErrorKind, Result};
 const GRACE: Duration = Duration::from_micros(5);
 /// How long an urgent stream keeps a thread that others are waiting for.
 const URGENT_TURN: Duration = Duration::from_micros(200);
+/// With fewer lanes than this in line, an early event costs more than it saves: it holds up the other
+/// streams in its hardware queue.
+const LONG_LINE: isize = 16;
 
 pub(crate) struct Workers {
     driver: Arc<Driver>,
@@ -144,6 +147,11 @@ impl Workers {
             if !moved {
                 if !issuer.has_backlog() && issuer.lane.waiting.take_request() {
                     return Some((issuer, Seat::Reserved));
+                }
+                // Otherwise its work would get an event only when it parks or is waited for, and a
+                // thread that waits for many streams would pay for each one's in turn.
+                if !issuer.has_backlog() && self.slack.load(Relaxed) <= -LONG_LINE {
+                    (issuer, _) = issuer.guarded(Issuer::checkpoint)?;
                 }
                 let since = *issuer.idle_since.get_or_insert_with(Instant::now);
                 let keeps_turn = || self.is_crowded() && issuer.expects_room_soon(since);

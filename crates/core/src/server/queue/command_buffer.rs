@@ -4,7 +4,6 @@
 //! between cores as a few dense runs of memory, and in a steady state nothing is allocated.
 
 use std::collections::VecDeque;
-use std::iter;
 
 use crate::backend::{PackedArgs, RawKernel};
 use crate::server::commands::launch::KernelLaunch;
@@ -46,7 +45,7 @@ impl CommandBuffer {
         kernel: RawKernel,
         config: &LaunchConfig,
         args: &PackedArgs,
-        site: Site,
+        site: &Site,
     ) {
         let LaunchConfig {
             grid,
@@ -62,13 +61,11 @@ impl CommandBuffer {
         let (shape, words) = ([grid, block], args.words().len() as u32);
         self.words.extend_from_slice(args.words());
         // Unlike `push`, this builds it in place.
-        self.entries.extend(iter::once_with(|| Entry::Launch {
-            kernel,
-            shape,
-            shared_bytes,
-            words,
-            site,
-        }));
+        self.entries.reserve(1);
+        let place = &mut self.entries.spare_capacity_mut()[0];
+        place.write(Entry::Launch { kernel, shape, shared_bytes, words, site: site.clone() });
+        // SAFETY: the next entry has just been written.
+        unsafe { self.entries.set_len(self.entries.len() + 1) };
         // The issuer's core had this memory last. Asking early saves a fifth of a launch's cost.
         prefetch(self.entries.as_ptr_range().end.wrapping_add(6));
         let ahead = self.words.as_ptr_range().end.wrapping_add(32.max(2 * words as usize));
@@ -81,10 +78,11 @@ impl CommandBuffer {
         kernel: RawKernel,
         config: &LaunchConfig,
         args: &PackedArgs,
-        site: Site,
+        site: &Site,
     ) {
         let op = KernelLaunch { kernel, config: *config }.into();
-        self.add_command(Command { op, operands: Operands::of_launch(args.clone()), site });
+        let operands = Operands::of_launch(args.clone());
+        self.add_command(Command { op, operands, site: site.clone() });
     }
 
     #[inline]

@@ -147,7 +147,7 @@ impl<'a> Slot<'a> {
         site: &Site,
     ) {
         self.order(accesses, site);
-        self.take_place(Effect::Brief, site).add_launch(kernel, config, args, site.clone());
+        self.take_place(Effect::Brief, site).add_launch(kernel, config, args, site);
     }
 
     /// Queues a command that touches only these rows of its destination and its source.
@@ -292,7 +292,7 @@ impl<'a> Slot<'a> {
     ///
     /// It holds all the buffers' locks at once. Taken one at a time, two commands could each come
     /// first on one buffer, and their streams would wait for each other for ever.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn order<'b>(&mut self, accesses: &mut [impl Declared<'b>], site: &Site) {
         let (command, mut follows) = (self.next_command(), Points::default());
         match accesses {
