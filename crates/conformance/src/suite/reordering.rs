@@ -1,5 +1,7 @@
 //! A stream that reorders gives the results and the failures of one that does not.
 
+use std::collections::HashSet;
+
 use streamfence_core::StreamOptions;
 
 use super::batching::require_batching;
@@ -11,6 +13,7 @@ scenarios![
     independent_rows_of_launches_branch_and_keep_their_own_order,
     random_work_on_overlapping_slices_gives_the_result_in_order,
     temporaries_neither_clash_nor_chain_their_users_together,
+    a_temporary_is_used_again_once_it_has_rested,
     an_undeclared_conflict_shows_only_with_reorder_and_no_fence,
     unordered_uses_keep_their_order,
     launches_of_a_module_with_variables_keep_their_order,
@@ -177,6 +180,29 @@ fn temporaries_neither_clash_nor_chain_their_users_together(cx: &Context) -> Out
     })?;
     assert_eq!(addresses[0], addresses[1]);
     tensors.iter().zip(&expected).for_each(|(tensor, data)| assert_holds(&stream, tensor, data));
+    Ok(())
+}
+
+fn a_temporary_is_used_again_once_it_has_rested(cx: &Context) -> Outcome {
+    /// Each has two launches, and rests for 128.
+    const RESTING: usize = 64;
+    let (_rig, plain, stream) = open(cx)?;
+    let mut data: Vec<Vec<u32>> = (0..4).map(|_| random(LEN)).collect();
+    let tensors: Vec<_> = data.iter().map(|tensor| stream.upload(tensor)).collect::<Result<_>>()?;
+    let mut addresses = Vec::new();
+    in_one_round(&stream, || {
+        (0..3 * RESTING).try_for_each(|turn| {
+            let (index, key, temporary) = (turn % 4, turn as u32, stream.alloc(LEN)?);
+            addresses.push(temporary.address().0);
+            data[index] = mirrored(&mirrored(&data[index], key), key);
+            plain.mirror(&stream, &temporary, &tensors[index], key)?;
+            plain.mirror(&stream, &tensors[index], &temporary, key)
+        })
+    })?;
+    tensors.iter().zip(&data).for_each(|(tensor, data)| assert_holds(&stream, tensor, data));
+    let distinct = |addresses: &[u64]| HashSet::<_>::from_iter(addresses).len();
+    assert!(addresses.windows(RESTING + 1).all(|window| distinct(window) == window.len()));
+    assert!(distinct(&addresses) < 2 * RESTING, "{} addresses", distinct(&addresses));
     Ok(())
 }
 

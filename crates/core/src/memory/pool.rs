@@ -39,6 +39,8 @@ pub(crate) struct State<T> {
     /// Whether a thread has found the lock taken since a cache was last offered.
     is_crowded: bool,
     caches: Vec<Arc<StreamCache<T>>>,
+    /// How many of those are for resting blocks.
+    resting_caches: usize,
     /// Streams that have ended since that last made the pool look at its held blocks.
     ended: usize,
 }
@@ -88,11 +90,19 @@ impl<T: Timeline> State<T> {
         self.released.take()
     }
 
-    /// Opens a cache if the lock is crowded, unless an allocation waits for the next release.
+    /// Opens a cache if the lock is crowded.
     #[inline(always)]
     pub(crate) fn offer(&mut self, cache: &Arc<StreamCache<T>>) {
-        if mem::take(&mut self.is_crowded) && self.released.is_none() && !cache.is_open() {
-            cache.open();
+        if mem::take(&mut self.is_crowded) {
+            self.open_cache(cache, false);
+        }
+    }
+
+    /// Does nothing while an allocation waits for the next release.
+    fn open_cache(&mut self, cache: &Arc<StreamCache<T>>, rests: bool) {
+        if self.released.is_none() && !cache.is_open() {
+            cache.open(rests);
+            self.resting_caches += usize::from(rests);
             self.caches.push(Arc::clone(cache));
         }
     }
@@ -102,6 +112,7 @@ impl<T: Timeline> State<T> {
         for cache in self.caches.extract_if(.., |cache| stream.is_none_or(|s| s == cache.stream)) {
             let (items, taken) = cache.close();
             self.stats.allocations += taken;
+            self.resting_caches -= usize::from(cache.rests());
             for item in items {
                 self.stats.in_use -= item.whole.bytes;
                 self.stats.buffers -= 1;
@@ -122,6 +133,7 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
             spares,
             is_crowded: false,
             caches: Vec::new(),
+            resting_caches: 0,
             ended: 0,
         });
         Self { upstream, limit, poison: Poison::default(), state, segments: Mutex::default() }

@@ -1,8 +1,11 @@
-//! A stream's own few dropped blocks, for when threads crowd the pool's lock.
+//! A stream's own few dropped blocks, which it reuses without the pool.
 //!
 //! With eight threads that allocate for every launch, that one lock would set the pace. So a stream
-//! that meets it taken opens its cache, and then reuses its small blocks without the pool. The pool
-//! counts them as in use, and closes every cache before it grows, trims, waits or gives figures.
+//! that meets it taken opens its cache. So does a stream whose blocks rest, since filing each of
+//! those in the pool would take as long as the stream's launches.
+//!
+//! The pool counts the blocks as in use, and closes every cache before it grows, trims, waits or
+//! gives figures.
 //!
 //! The pool's lock comes before a cache's.
 
@@ -20,6 +23,9 @@ use crate::util::sync::{Mutex, unique_id};
 /// Work on larger buffers is too slow for the lock to matter.
 pub(crate) const LARGEST_CACHED: usize = 256 << 10;
 const CAPACITY: usize = 16;
+/// The same where blocks rest: one for each command of a batch.
+const RESTING_CAPACITY: usize = 128;
+pub(super) const CACHE_BYTES: usize = CAPACITY * LARGEST_CACHED;
 /// Keeps the numbers of these buffers apart from the pool's, and from adopted ones.
 const CACHED: u64 = 1 << 58;
 const NUMBERS_AT_ONCE: u64 = 1 << 16;
@@ -38,22 +44,50 @@ pub(crate) struct Item<T> {
 
 pub(crate) struct StreamCache<T> {
     pub(crate) stream: u64,
-    /// Changes under the lock.
+    /// Both change under the lock.
     is_open: AtomicBool,
+    rests: AtomicBool,
     state: Mutex<State<T>>,
 }
 
 struct State<T> {
+    /// The oldest comes first.
     items: VecDeque<Item<T>>,
+    bytes: usize,
     /// Allocations that the pool has not counted.
     taken: u64,
     last_number: u64,
 }
 
+impl<T> Item<T> {
+    /// The pool will go on naming the line that allocated it first, so that must be the same.
+    fn suits(&self, len: usize, caller: Caller) -> bool {
+        self.whole.bytes == len && ptr::eq(self.caller, caller)
+    }
+}
+
+impl<T> State<T> {
+    fn remove(&mut self, index: usize) -> Option<Item<T>> {
+        self.items.remove(index).inspect(|item| self.bytes -= item.whole.bytes)
+    }
+
+    /// Gives an item, numbered as a new buffer.
+    fn take(&mut self, index: usize) -> Option<Item<T>> {
+        let mut item = self.remove(index)?;
+        if self.last_number.is_multiple_of(NUMBERS_AT_ONCE) {
+            self.last_number = unique_id() * NUMBERS_AT_ONCE;
+        }
+        (self.taken, self.last_number) = (self.taken + 1, self.last_number + 1);
+        item.whole.owner = CACHED | self.last_number;
+        Some(item)
+    }
+}
+
 impl<T> StreamCache<T> {
     pub(crate) fn new(stream: u64) -> Arc<Self> {
-        let state = Mutex::new(State { items: VecDeque::new(), taken: 0, last_number: 0 });
-        Arc::new(Self { stream, is_open: AtomicBool::new(false), state })
+        let state =
+            Mutex::new(State { items: VecDeque::new(), bytes: 0, taken: 0, last_number: 0 });
+        Arc::new(Self { stream, is_open: false.into(), rests: false.into(), state })
     }
 
     #[inline]
@@ -61,9 +95,15 @@ impl<T> StreamCache<T> {
         self.is_open.load(Relaxed)
     }
 
+    /// Whether it was last opened for resting blocks.
+    pub(crate) fn rests(&self) -> bool {
+        self.rests.load(Relaxed)
+    }
+
     /// Call this under the pool's lock.
-    pub(crate) fn open(&self) {
+    pub(crate) fn open(&self, rests: bool) {
         let _state = self.state.lock();
+        self.rests.store(rests, Relaxed);
         self.is_open.store(true, Relaxed);
     }
 
@@ -71,34 +111,37 @@ impl<T> StreamCache<T> {
     pub(crate) fn close(&self) -> (VecDeque<Item<T>>, u64) {
         let mut state = self.state.lock();
         self.is_open.store(false, Relaxed);
+        state.bytes = 0;
         (std::mem::take(&mut state.items), std::mem::take(&mut state.taken))
     }
 
-    /// The newest item of this size, numbered as a new buffer. The pool will go on naming the line
-    /// that allocated it first, so that must be the same.
+    /// The newest item that suits.
     pub(crate) fn take(&self, len: usize, caller: Caller) -> Option<Item<T>> {
         let mut state = self.state.lock();
-        let index = state
-            .items
-            .iter()
-            .rposition(|item| item.whole.bytes == len && ptr::eq(item.caller, caller))?;
-        let mut item = state.items.remove(index)?;
-        if state.last_number.is_multiple_of(NUMBERS_AT_ONCE) {
-            state.last_number = unique_id() * NUMBERS_AT_ONCE;
-        }
-        (state.taken, state.last_number) = (state.taken + 1, state.last_number + 1);
-        item.whole.owner = CACHED | state.last_number;
-        Some(item)
+        let index = state.items.iter().rposition(|item| item.suits(len, caller))?;
+        state.take(index)
+    }
+
+    /// The oldest item that suits, unless a command after `latest` has used it.
+    pub(super) fn take_rested(&self, len: usize, caller: Caller, latest: u64) -> Option<Item<T>> {
+        let mut state = self.state.lock();
+        let index = state.items.iter().position(|item| item.suits(len, caller))?;
+        let has_rested = state.items[index].uses.iter().all(|point| point.number <= latest);
+        has_rested.then(|| state.take(index))?
     }
 
     /// Gives what must go to the pool instead: this item, the oldest, or none.
     pub(crate) fn put(&self, item: Item<T>) -> Option<Item<T>> {
         let mut state = self.state.lock();
-        if !self.is_open() {
+        let bytes = state.bytes + item.whole.bytes;
+        let oldest = state.items.front().map_or(0, |oldest| oldest.whole.bytes);
+        if !self.is_open() || bytes - oldest > CACHE_BYTES {
             return Some(item);
         }
+        state.bytes = bytes;
         state.items.push_back(item);
-        (state.items.len() > CAPACITY).then(|| state.items.pop_front()).flatten()
+        let capacity = if self.rests() { RESTING_CAPACITY } else { CAPACITY };
+        (state.items.len() > capacity || bytes > CACHE_BYTES).then(|| state.remove(0))?
     }
 }
 
@@ -126,7 +169,7 @@ mod tests {
         let cache = StreamCache::new(1);
         let put = |at| address(cache.put(item(at, 256, Location::caller())));
         assert_eq!(put(7), Some(7));
-        cache.open();
+        cache.open(false);
         (0..20).for_each(|at| assert_eq!(put(at), at.checked_sub(16)));
         assert!(cache.close().0.iter().map(|item| item.whole.address.0).eq(4..20));
         assert_eq!(put(7), Some(7));
@@ -135,7 +178,7 @@ mod tests {
     #[test]
     fn a_request_gets_the_newest_item_of_its_size_and_line() {
         let (cache, here, there) = (StreamCache::new(1), Location::caller(), Location::caller());
-        cache.open();
+        cache.open(false);
         for (at, bytes, caller) in [(1, 256, here), (2, 256, here), (3, 512, here), (4, 256, there)]
         {
             cache.put(item(at, bytes, caller));
@@ -145,9 +188,22 @@ mod tests {
     }
 
     #[test]
+    fn where_blocks_rest_it_keeps_the_latest_128_and_at_most_4_mib() {
+        let cache = StreamCache::new(1);
+        let put = |at, bytes| address(cache.put(item(at, bytes, Location::caller())));
+        for (bytes, kept) in [(256, 128), (128 << 10, 32), (128 << 10, 32)] {
+            cache.close();
+            cache.open(true);
+            (0..200).for_each(|at| assert_eq!(put(at, bytes), at.checked_sub(kept)));
+        }
+        // The oldest would not make room for it.
+        assert_eq!(put(7, 256 << 10), Some(7));
+    }
+
+    #[test]
     fn no_buffer_has_the_number_of_another() {
         let (caches, caller) = ([1, 2].map(StreamCache::new), Location::caller());
-        caches.iter().for_each(|cache| cache.open());
+        caches.iter().for_each(|cache| cache.open(false));
         let mut seen = BTreeSet::new();
         for round in 0..10 {
             for cache in &caches {

@@ -118,14 +118,23 @@ impl SharedStorage {
         if bytes == 0 {
             return Ok(Self(ManuallyDrop::new(Storage::empty(device))));
         }
+        let (pool, last) = (&device.server().pool, lane.rests_blocks().then(|| lane.submitted()));
+        if last.is_none() && lane.cache.rests() {
+            pool.close_cache(lane);
+        }
         let is_cached = bytes <= LARGEST_CACHED && lane.cache.is_open();
-        let cached = is_cached.then(|| lane.cache.take(bytes.next_multiple_of(ALIGNMENT), caller));
+        let cached = is_cached.then(|| {
+            let len = bytes.next_multiple_of(ALIGNMENT);
+            match last {
+                Some(last) => lane.cache.take_spaced(len, lane, last, caller),
+                None => lane.cache.take(len, caller),
+            }
+        });
         let storage = if let Some(Item { block, whole, mut uses, record, .. }) = cached.flatten() {
             Self::occupy(own(record), (block, whole, caller), &mut uses)
         } else {
-            let pool = &device.server().pool;
-            let spaced = || pool.allocate_spaced(bytes, lane, lane.submitted(), caller);
-            let (mut taken, state) = match lane.rests_blocks().then(spaced).flatten() {
+            let spaced = last.and_then(|last| pool.allocate_spaced(bytes, lane, last, caller));
+            let (mut taken, state) = match spaced {
                 Some(grant) => grant,
                 None => pool.allocate(bytes, lane.id, caller)?,
             };
@@ -146,9 +155,12 @@ impl SharedStorage {
         taken: &mut Taken<Lane>,
         mut state: MutexGuard<'_, PoolState<Lane>>,
     ) -> Self {
-        // A trace follows the pool's own figures, and a cache would give the latest block first.
-        if !device.server().journal.is_on() && !lane.rests_blocks() {
-            state.offer(&lane.cache);
+        // A trace follows the pool's own figures.
+        if !device.server().journal.is_on() {
+            match lane.rests_blocks() {
+                true => device.server().pool.offer_rest(&mut state, &lane.cache),
+                false => state.offer(&lane.cache),
+            }
         }
         let (owner, spare) = (state.serial(), state.spares.records.pop());
         device.server().trace_memory(&state.stats);

@@ -6,9 +6,12 @@
 //! That changes addresses from one step to the next, and each change costs a node's rewrite. So a
 //! stream that has finished its work starts afresh, and a step that is waited for gets the same ones.
 
-use super::{Grant, Pool, Upstream};
-use crate::memory::Timeline;
+use std::sync::Arc;
+
+use super::{Grant, Pool, State, Upstream};
 use crate::memory::blocks::{Caller, LARGEST_SPACED, Request};
+use crate::memory::stream_cache::CACHE_BYTES;
+use crate::memory::{Item, StreamCache, Timeline};
 
 /// A block rests for this many commands, which no batch is longer than.
 pub(super) const SPACING: u64 = 128;
@@ -16,7 +19,39 @@ pub(super) const SPACING: u64 = 128;
 const MOST_BYTES: usize = 32 << 20;
 const MOST_SHARE: usize = 16;
 
+impl<T: Timeline> StreamCache<T> {
+    /// The quick way to [`allocate_spaced`](Pool::allocate_spaced). Starting afresh is left to that.
+    pub(crate) fn take_spaced(
+        &self,
+        len: usize,
+        stream: &T,
+        last: u64,
+        caller: Caller,
+    ) -> Option<Item<T>> {
+        let latest = last.saturating_sub(SPACING);
+        (stream.completed() < last).then(|| self.take_rested(len, caller, latest))?
+    }
+}
+
+impl<T: Timeline> State<T> {
+    /// A cache counts as full.
+    fn resting_bytes(&self) -> usize {
+        self.blocks.reordered_bytes() + self.resting_caches * CACHE_BYTES
+    }
+}
+
 impl<T: Timeline, S: Upstream> Pool<T, S> {
+    fn most_resting(&self) -> usize {
+        MOST_BYTES.min(self.limit / MOST_SHARE)
+    }
+
+    /// Opens a stream's cache for its resting blocks, if that leaves half their room to the pool.
+    pub(crate) fn offer_rest(&self, state: &mut State<T>, cache: &Arc<StreamCache<T>>) {
+        if state.resting_bytes() + CACHE_BYTES <= self.most_resting() / 2 {
+            state.open_cache(cache, true);
+        }
+    }
+
     /// Gives memory that the stream's commands up to `last` have not used lately, if that can be spared.
     pub(crate) fn allocate_spaced(
         &self,
@@ -28,14 +63,14 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
         let id = stream.id();
         let request = self.request(bytes, id, caller).filter(|it| it.len <= LARGEST_SPACED)?;
         let request = Request { latest: last.saturating_sub(SPACING), ..request };
-        let most = MOST_BYTES.min(self.limit / MOST_SHARE);
-        let mut state = self.lock();
+        let (most, mut state) = (self.most_resting(), self.lock());
         if stream.completed() >= last {
+            state.close_caches(Some(id));
             state.blocks.reclaim_from(id..=id, |range| self.poison.clear(range));
         }
-        if state.blocks.reordered_bytes() >= most {
+        if state.resting_bytes() >= most {
             state.blocks.reclaim(|range| self.poison.clear(range));
-            if state.blocks.reordered_bytes() >= most {
+            if state.resting_bytes() >= most {
                 return None;
             }
         }

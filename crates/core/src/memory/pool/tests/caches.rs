@@ -62,3 +62,48 @@ fn the_quick_way_takes_a_free_block_and_never_grows_the_pool() {
     assert!(quickly().is_some());
     assert_eq!(pool.upstream.calls.get(), 1);
 }
+
+fn offer_rest(pool: &Tested, stream: u64) -> Arc<StreamCache<Clock>> {
+    let cache = StreamCache::new(stream);
+    pool.offer_rest(&mut pool.lock(), &cache);
+    cache
+}
+
+#[test]
+fn a_cached_block_rests_like_any_other_until_the_stream_starts_afresh() {
+    let (pool, clock, caller) = (unlimited(), Clock::reordering(1), Location::caller());
+    leave_free(&pool, &[256]);
+    let cache = offer_rest(&pool, 1);
+    for number in 1..=3 {
+        let (block, bytes) = take(&pool, 256, 1).unwrap();
+        let whole = Region { address: DevicePtr(number), bytes, owner: 1 };
+        let uses = Points::of(&clock, number);
+        assert!(cache.put(Item { block, whole, caller, uses, record: Arc::new(()) }).is_none());
+    }
+    let take = |last| cache.take_spaced(256, &clock, last, caller).map(|item| item.whole.address.0);
+    assert_eq!([128, 129, 129, 500].map(take), [None, Some(1), None, Some(2)]);
+
+    assert!(pool.allocate_spaced(256, &clock, 500, caller).is_some() && cache.is_open());
+    clock.reach(500);
+    assert_eq!(take(500), None);
+    assert!(pool.allocate_spaced(256, &clock, 500, caller).is_some() && !cache.is_open());
+}
+
+#[test]
+fn caches_take_at_most_half_the_room_for_resting_and_count_as_full() {
+    for (limit, opened) in [(127 * MIB, 0), (128 * MIB, 1), (usize::MAX, 4)] {
+        let pool = Pool::new(Fake::default(), limit);
+        let open = || (1..9).filter(|&stream| offer_rest(&pool, stream).is_open()).count();
+        assert_eq!(open(), opened);
+        pool.lock().close_caches(None);
+        assert_eq!(open(), opened);
+    }
+    let (pool, clock, caller) = (unlimited(), Clock::reordering(9), Location::caller());
+    leave_free(&pool, &[MIB; 40]);
+    offer_rest(&pool, 1);
+    let rests = |&number: &u64| {
+        let taken = pool.allocate_spaced(MIB, &clock, number, caller).map(|(taken, _)| taken);
+        taken.map(|taken| give(&pool, (taken.id, MIB), Points::of(&clock, number))).is_some()
+    };
+    assert_eq!((1..99).take_while(rests).count(), 28);
+}
