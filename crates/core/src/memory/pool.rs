@@ -109,7 +109,11 @@ impl<T: Timeline> State<T> {
 
     /// Closes the caches of one stream, or of all. The caller has a handle to the device.
     pub(crate) fn close_caches(&mut self, stream: Option<u64>) {
-        for cache in self.caches.extract_if(.., |cache| stream.is_none_or(|s| s == cache.stream)) {
+        self.close_caches_if(|cache| stream.is_none_or(|stream| stream == cache.stream));
+    }
+
+    fn close_caches_if(&mut self, is_meant: impl Fn(&StreamCache<T>) -> bool) {
+        for cache in self.caches.extract_if(.., |cache| is_meant(cache)) {
             let (items, taken) = cache.close();
             self.stats.allocations += taken;
             self.resting_caches -= usize::from(cache.rests());

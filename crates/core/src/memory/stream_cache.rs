@@ -14,6 +14,8 @@ use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::blocks::{BlockId, Caller};
 use super::{Points, Region};
 use crate::util::sync::atomic::AtomicBool;
@@ -130,18 +132,19 @@ impl<T> StreamCache<T> {
         has_rested.then(|| state.take(index))?
     }
 
-    /// Gives what must go to the pool instead: this item, the oldest, or none.
-    pub(crate) fn put(&self, item: Item<T>) -> Option<Item<T>> {
-        let mut state = self.state.lock();
-        let bytes = state.bytes + item.whole.bytes;
-        let oldest = state.items.front().map_or(0, |oldest| oldest.whole.bytes);
-        if !self.is_open() || bytes - oldest > CACHE_BYTES {
-            return Some(item);
+    /// Gives what must go to the pool: this item if the cache is closed, or the oldest if it is full.
+    pub(crate) fn put(&self, item: Item<T>) -> SmallVec<[Item<T>; 1]> {
+        let (mut state, mut left) = (self.state.lock(), SmallVec::new());
+        if !self.is_open() {
+            return SmallVec::from_buf([item]);
         }
-        state.bytes = bytes;
+        state.bytes += item.whole.bytes;
         state.items.push_back(item);
         let capacity = if self.rests() { RESTING_CAPACITY } else { CAPACITY };
-        (state.items.len() > capacity || bytes > CACHE_BYTES).then(|| state.remove(0))?
+        while state.items.len() > capacity || state.bytes > CACHE_BYTES {
+            left.extend(state.remove(0));
+        }
+        left
     }
 }
 
@@ -167,7 +170,7 @@ mod tests {
     #[test]
     fn only_an_open_cache_keeps_items_and_only_the_latest_sixteen() {
         let cache = StreamCache::new(1);
-        let put = |at| address(cache.put(item(at, 256, Location::caller())));
+        let put = |at| address(cache.put(item(at, 256, Location::caller())).pop());
         assert_eq!(put(7), Some(7));
         cache.open(false);
         (0..20).for_each(|at| assert_eq!(put(at), at.checked_sub(16)));
@@ -190,14 +193,14 @@ mod tests {
     #[test]
     fn where_blocks_rest_it_keeps_the_latest_128_and_at_most_4_mib() {
         let cache = StreamCache::new(1);
-        let put = |at, bytes| address(cache.put(item(at, bytes, Location::caller())));
+        let put = |at, bytes| address(cache.put(item(at, bytes, Location::caller())).pop());
         for (bytes, kept) in [(256, 128), (128 << 10, 32), (128 << 10, 32)] {
             cache.close();
             cache.open(true);
             (0..200).for_each(|at| assert_eq!(put(at, bytes), at.checked_sub(kept)));
         }
-        // The oldest would not make room for it.
-        assert_eq!(put(7, 256 << 10), Some(7));
+        let left = cache.put(item(7, 256 << 10, Location::caller()));
+        assert!(left.iter().map(|item| item.whole.address.0).eq([168, 169]));
     }
 
     #[test]

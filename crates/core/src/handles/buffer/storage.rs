@@ -10,6 +10,8 @@ use std::panic::Location;
 use std::sync::atomic::{Ordering::Acquire, fence};
 use std::sync::{Arc, Weak};
 
+use smallvec::SmallVec;
+
 use super::adopted;
 use crate::backend::{ALIGNMENT, DevicePtr};
 use crate::driver::AdoptedMemory;
@@ -158,6 +160,7 @@ impl SharedStorage {
         // A trace follows the pool's own figures.
         if !device.server().journal.is_on() {
             match lane.rests_blocks() {
+                true if bytes > LARGEST_CACHED => {}
                 true => device.server().pool.offer_rest(&mut state, &lane.cache),
                 false => state.offer(&lane.cache),
             }
@@ -253,8 +256,8 @@ fn recycle(mut record: Arc<Storage>) {
 #[inline(never)]
 fn recycle_through(cache: &Arc<StreamCache<Lane>>, item: Item<Lane>) {
     let is_own = item.uses.iter().all(|point| point.timeline.id == cache.stream);
-    let left = if is_own { cache.put(item) } else { Some(item) };
-    if let Some(Item { block, whole, uses, record, .. }) = left {
+    let left = if is_own { cache.put(item) } else { SmallVec::from_buf([item]) };
+    for Item { block, whole, uses, record, .. } in left {
         release(own(record), block, whole.bytes, uses);
     }
 }

@@ -69,6 +69,8 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
             state.blocks.reclaim_from(id..=id, |range| self.poison.clear(range));
         }
         if state.resting_bytes() >= most {
+            // Their streams may be idle.
+            state.close_caches_if(StreamCache::rests);
             state.blocks.reclaim(|range| self.poison.clear(range));
             if state.resting_bytes() >= most {
                 return None;

@@ -78,7 +78,7 @@ fn a_cached_block_rests_like_any_other_until_the_stream_starts_afresh() {
         let (block, bytes) = take(&pool, 256, 1).unwrap();
         let whole = Region { address: DevicePtr(number), bytes, owner: 1 };
         let uses = Points::of(&clock, number);
-        assert!(cache.put(Item { block, whole, caller, uses, record: Arc::new(()) }).is_none());
+        assert!(cache.put(Item { block, whole, caller, uses, record: Arc::new(()) }).is_empty());
     }
     let take = |last| cache.take_spaced(256, &clock, last, caller).map(|item| item.whole.address.0);
     assert_eq!([128, 129, 129, 500].map(take), [None, Some(1), None, Some(2)]);
@@ -90,7 +90,7 @@ fn a_cached_block_rests_like_any_other_until_the_stream_starts_afresh() {
 }
 
 #[test]
-fn caches_take_at_most_half_the_room_for_resting_and_count_as_full() {
+fn caches_take_at_most_half_the_room_for_resting_and_give_it_up_when_it_is_needed() {
     for (limit, opened) in [(127 * MIB, 0), (128 * MIB, 1), (usize::MAX, 4)] {
         let pool = Pool::new(Fake::default(), limit);
         let open = || (1..9).filter(|&stream| offer_rest(&pool, stream).is_open()).count();
@@ -100,10 +100,11 @@ fn caches_take_at_most_half_the_room_for_resting_and_count_as_full() {
     }
     let (pool, clock, caller) = (unlimited(), Clock::reordering(9), Location::caller());
     leave_free(&pool, &[MIB; 40]);
-    offer_rest(&pool, 1);
-    let rests = |&number: &u64| {
-        let taken = pool.allocate_spaced(MIB, &clock, number, caller).map(|(taken, _)| taken);
-        taken.map(|taken| give(&pool, (taken.id, MIB), Points::of(&clock, number))).is_some()
-    };
-    assert_eq!((1..99).take_while(rests).count(), 28);
+    let (idle, plain) = (offer_rest(&pool, 1), StreamCache::new(2));
+    offer_in_a_crowd(&pool, &plain);
+    for number in 1..=32 {
+        let taken = pool.allocate_spaced(MIB, &clock, number, caller).unwrap().0;
+        give(&pool, (taken.id, MIB), Points::of(&clock, number));
+        assert_eq!([idle.is_open(), plain.is_open()], [number <= 28, true]);
+    }
 }
