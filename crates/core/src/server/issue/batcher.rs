@@ -244,7 +244,8 @@ impl Batcher {
         let pace = flight.pace();
         let in_step = match self.supply.is_slow() {
             true => self.rhythm.longest_in_slow_step().min(pace.longest()),
-            false => pace.longest_in_step(),
+            false if flight.lane().calls.is_used() => pace.longest_in_step(),
+            false => pace.longest(),
         };
         self.rhythm.limit_time_to(pace.longest(), in_step);
     }
