@@ -103,7 +103,7 @@ fn ptx(bytes: &[u8]) -> Result<Vec<u8>> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let end = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let text = &bytes[..end];
-    let holds = |word: &[u8]| text.windows(word.len()).any(|window| window == word);
+    let holds = |word: &[u8]| memchr::memmem::find(text, word).is_some();
     if text.trim_ascii().is_empty() {
         return Err(bad_image("it is empty; pass PTX, a cubin or a fatbin"));
     }

@@ -24,7 +24,7 @@ pub(crate) struct Printing {
 
 impl Printing {
     pub(crate) fn note_image(&self, image: &[u8]) {
-        if image.windows(FUNCTION.len()).any(|window| window == FUNCTION) {
+        if memchr::memmem::find(image, FUNCTION).is_some() {
             self.is_on.store(true, Relaxed);
         }
     }
