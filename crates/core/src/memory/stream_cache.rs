@@ -156,14 +156,15 @@ mod tests {
     use super::*;
     use crate::backend::DevicePtr;
     use crate::memory::ADOPTED;
+    use crate::memory::uses::tests::Clock;
 
-    fn item(address: u64, bytes: usize, caller: Caller) -> Item<()> {
+    fn item(address: u64, bytes: usize, caller: Caller) -> Item<Clock> {
         let whole = Region { address: DevicePtr(address), bytes, owner: 1 };
         let (block, uses) = Default::default();
         Item { block, whole, caller, uses, record: Arc::new(()) }
     }
 
-    fn address(item: Option<Item<()>>) -> Option<u64> {
+    fn address(item: Option<Item<Clock>>) -> Option<u64> {
         item.map(|item| item.whole.address.0)
     }
 
@@ -188,6 +189,18 @@ mod tests {
         }
         assert_eq!([(); 3].map(|()| address(cache.take(256, here))), [Some(2), Some(1), None]);
         assert_eq!([cache.close().1, cache.close().1], [2, 0]);
+    }
+
+    #[test]
+    fn where_blocks_rest_a_request_gets_the_oldest_item_once_that_has_rested() {
+        let (cache, clock, caller) =
+            (StreamCache::new(1), Clock::reordering(1), Location::caller());
+        cache.open(true);
+        for (at, bytes) in [(1, 512), (2, 256), (3, 256)] {
+            cache.put(Item { uses: Points::of(&clock, at), ..item(at, bytes, caller) });
+        }
+        let taken = [1, 9, 3, 9].map(|latest| address(cache.take_rested(256, caller, latest)));
+        assert_eq!(taken, [None, Some(2), Some(3), None]);
     }
 
     #[test]

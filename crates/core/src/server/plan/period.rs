@@ -118,12 +118,12 @@ mod tests {
     #[test]
     fn the_search_agrees_with_trying_each_shift_in_full() {
         let mut rng = fastrand::Rng::with_seed(3);
-        for _ in 0..300 {
-            let body: Vec<_> = (0..rng.usize(1..20)).map(|_| rng.u32(..2)).collect();
-            let mut keys: Vec<_> = body.into_iter().cycle().take(80).collect();
-            keys[rng.usize(..80)] ^= 1;
+        for longest_body in [1, 19].repeat(300) {
+            let body: Vec<_> = (0..rng.usize(1..=longest_body)).map(|_| rng.u32(..2)).collect();
+            let mut keys: Vec<_> = body.into_iter().cycle().take(200).collect();
+            (0..rng.usize(1..6)).for_each(|_| keys[rng.usize(..200)] ^= 1);
             let reach = |shift| keys.iter().zip(&keys[shift..]).take_while(|(a, b)| a == b).count();
-            let repeating = (1..=40).filter(|&shift| reach(shift) >= shift.max(16));
+            let repeating = (1..=100).filter(|&shift| reach(shift) >= shift.max(16));
             assert_eq!(search(&keys), repeating.max_by_key(|&shift| reach(shift)), "{keys:?}");
         }
     }
