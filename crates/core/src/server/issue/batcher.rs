@@ -244,8 +244,7 @@ impl Batcher {
         let pace = flight.pace();
         let in_step = match self.supply.is_slow() {
             true => self.rhythm.longest_in_slow_step().min(pace.longest()),
-            false if flight.lane().calls.is_used() => pace.longest_in_step(),
-            false => pace.longest(),
+            false => pace.longest_in_step(),
         };
         self.rhythm.limit_time_to(pace.longest(), in_step);
     }

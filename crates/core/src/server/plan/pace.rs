@@ -12,8 +12,8 @@ const PLAIN: Duration = Duration::from_millis(1);
 /// A stream waits for about one batch of each other one in its hardware queue. Those run side by side,
 /// which single launches would not.
 const COMPETING: Duration = Duration::from_micros(300);
-/// A library's host time is close to its kernels'. So the device is always one batch behind the host,
-/// and a step with calls that is waited for ends that much later.
+/// A framework's or a library's host time is close to its kernels'. So the device is always one batch
+/// behind the host, and a step that is waited for ends that much later.
 const IN_STEP: Duration = Duration::from_micros(120);
 /// Fewer commands are not worth a capture, nor a cut of their own in a step.
 pub(super) const WORTHWHILE: usize = 16;
@@ -132,7 +132,7 @@ impl Pace {
         self.longest
     }
 
-    /// The same, for work with calls that the host is about to wait for.
+    /// The same, for work that the host is about to wait for.
     pub(crate) fn longest_in_step(&self) -> usize {
         self.longest_in_step.min(self.longest)
     }
