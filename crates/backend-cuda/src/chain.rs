@@ -86,21 +86,23 @@ unsafe impl Chains for Context {
     }
 
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()> {
-        // SAFETY: the chain and the launch are valid, and no module goes while a chain has its kernel.
-        self.with(|api| unsafe { (*chain.as_ptr::<Chain>()).rewrite(api, node, &launch) })
+        // SAFETY: the caller's promise.
+        unsafe { self.rewrite_nodes(chain, &mut [(node, launch)].into_iter()) }
     }
 
     /// A thread of the application's makes four more calls each time that it enters the context.
     unsafe fn rewrite_nodes(
         &self,
         chain: RawChain,
-        launches: &[Launch<'_>],
-        changed: &[usize],
+        nodes: &mut dyn Iterator<Item = (usize, Launch<'_>)>,
     ) -> Result<()> {
-        // SAFETY: as for `rewrite_node`.
+        // SAFETY: the chain and the launches are valid, and no module goes while a chain has its kernel.
         self.with(|api| unsafe {
             let chain: &mut Chain = &mut *chain.as_ptr();
-            changed.iter().try_for_each(|&node| chain.rewrite(api, node, &launches[node]))
+            for (node, launch) in nodes {
+                chain.rewrite(api, node, &launch)?;
+            }
+            Ok(())
         })
     }
 

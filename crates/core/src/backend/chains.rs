@@ -49,17 +49,16 @@ pub unsafe trait Chains: Send + Sync {
     /// as CUDA does a cluster size, this fails.
     unsafe fn rewrite_node(&self, chain: RawChain, node: usize, launch: Launch<'_>) -> Result<()>;
 
-    /// Does [`rewrite_node`](Self::rewrite_node) for the `changed` nodes, given a launch for every node.
-    /// Override it if entering the driver has a cost of its own.
+    /// Does [`rewrite_node`](Self::rewrite_node) for each. Override it if entering the driver has a
+    /// cost of its own.
     unsafe fn rewrite_nodes(
         &self,
         chain: RawChain,
-        launches: &[Launch<'_>],
-        changed: &[usize],
+        nodes: &mut dyn Iterator<Item = (usize, Launch<'_>)>,
     ) -> Result<()> {
-        for &node in changed {
+        for (node, launch) in nodes {
             // SAFETY: the caller's chain and launches are valid.
-            unsafe { self.rewrite_node(chain, node, launches[node]) }?;
+            unsafe { self.rewrite_node(chain, node, launch) }?;
         }
         Ok(())
     }

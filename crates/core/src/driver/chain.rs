@@ -63,12 +63,11 @@ impl Chain {
     pub(crate) fn rewrite(&mut self, launches: &[Launch<'_>]) -> Result<()> {
         // A node that was left over would run an old launch again, with no error.
         assert_eq!(launches.len(), self.nodes.len(), "a chain gets a launch for each node");
-        let mut changed = Vec::with_capacity(launches.len());
-        changed
-            .extend((0..launches.len()).filter(|&node| self.nodes[node].replace(&launches[node])));
+        let changed = (0..launches.len()).filter(|&node| self.nodes[node].replace(&launches[node]));
+        let mut changed = changed.map(|node| (node, launches[node]));
         self.driver.call(|backend| {
             // SAFETY: the owner is alive, and each launch is as for `NativeStream::launch`.
-            unsafe { chains(backend)?.rewrite_nodes(self.raw, launches, &changed) }
+            unsafe { chains(backend)?.rewrite_nodes(self.raw, &mut changed) }
         })
     }
 
