@@ -185,10 +185,12 @@ struct Warm {
 
 impl Warm {
     fn up(trial: Trial, pace: Pace, target: Duration) -> Result<Self> {
-        let (size, most) = if let Pace::Growing(size, most) = pace { (size, most) } else { (1, 1) };
-        let mut warm = Self { trial, next: Round { seed: 0, size }, target, most, counted: None };
+        let next = Round { seed: 0, size: 1 };
+        let mut warm = Self { trial, next, target, most: 1, counted: None };
+        let Pace::Growing(size, most) = pace else { return Ok(warm) };
+        (warm.next.size, warm.most) = (size, most);
         // The first round pays for what is done once, so its time says little.
-        if !matches!(pace, Pace::Growing(..)) || warm.play()?.1 > target * 16 {
+        if warm.play()?.1 > target * 16 {
             return Ok(warm);
         }
         // One slow round may be a chain being built, so it takes two to stop the growth.

@@ -22,7 +22,7 @@ pub(crate) use budget::{Budget, Permit};
 pub use holders::MemoryHolder;
 pub(crate) use points::{Point, Points, Timeline};
 pub(crate) use poison::Poison;
-pub(crate) use pool::{Pool, State as PoolState};
+pub(crate) use pool::{Pool, Spacing, State as PoolState};
 pub(crate) use range_map::RangeMap;
 pub(crate) use staging::{CHUNK, Staged, Staging};
 pub use stats::MemoryStats;

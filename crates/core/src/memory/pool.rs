@@ -11,6 +11,7 @@ use std::mem;
 use std::sync::Arc;
 
 pub(crate) use growth::Upstream;
+pub(crate) use spacing::Spacing;
 
 use super::blocks::{BlockId, Blocks, Caller, Request, Taken};
 use super::{MemoryHolder, MemoryStats, Points, Poison, Record, StreamCache, Timeline, holders};

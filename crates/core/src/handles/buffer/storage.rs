@@ -17,7 +17,7 @@ use crate::backend::{ALIGNMENT, DevicePtr};
 use crate::driver::AdoptedMemory;
 use crate::memory::{
     ADOPTED, BlockId, Caller, Item, LARGEST_CACHED, Points, Pool, PoolState, Record, Region,
-    StreamCache, Taken, Timeline, Uses,
+    Spacing, StreamCache, Taken, Timeline, Uses,
 };
 use crate::server::Lane;
 use crate::util::sync::{Mutex, MutexGuard, unique_id};
@@ -95,7 +95,7 @@ impl SharedStorage {
                 lane.id,
                 caller,
                 #[inline(always)]
-                |taken, state| Self::of_block(device, lane, (bytes, caller), taken, state),
+                |taken, state| Self::of_block(device, lane, (bytes, caller), None, taken, state),
             );
             if let Some(storage) = quick {
                 return Ok(storage);
@@ -120,27 +120,28 @@ impl SharedStorage {
         if bytes == 0 {
             return Ok(Self(ManuallyDrop::new(Storage::empty(device))));
         }
-        let (pool, last) = (&device.server().pool, lane.rests_blocks().then(|| lane.submitted()));
-        if last.is_none() && lane.cache.rests() {
+        let pool = &device.server().pool;
+        let spacing = lane.rests_blocks().then(|| Spacing::of(lane, lane.submitted()));
+        if spacing.is_none() && lane.cache.rests() {
             pool.close_cache(lane);
         }
         let is_cached = bytes <= LARGEST_CACHED && lane.cache.is_open();
         let cached = is_cached.then(|| {
             let len = bytes.next_multiple_of(ALIGNMENT);
-            match last {
-                Some(last) => lane.cache.take_spaced(len, lane, last, caller),
+            match spacing {
+                Some(spacing) => lane.cache.take_spaced(len, spacing, caller),
                 None => lane.cache.take(len, caller),
             }
         });
         let storage = if let Some(Item { block, whole, mut uses, record, .. }) = cached.flatten() {
             Self::occupy(own(record), (block, whole, caller), &mut uses)
         } else {
-            let spaced = last.and_then(|last| pool.allocate_spaced(bytes, lane, last, caller));
+            let spaced = spacing.and_then(|spacing| pool.allocate_spaced(bytes, spacing, caller));
             let (mut taken, state) = match spaced {
                 Some(grant) => grant,
                 None => pool.allocate(bytes, lane.id, caller)?,
             };
-            Self::of_block(device, lane, (bytes, caller), &mut taken, state)
+            Self::of_block(device, lane, (bytes, caller), spacing, &mut taken, state)
         };
         // SAFETY: nobody else has seen it yet.
         let record = unsafe { &mut *Arc::as_ptr(&storage.0).cast_mut() };
@@ -154,15 +155,16 @@ impl SharedStorage {
         device: &Device,
         lane: &Lane,
         (bytes, caller): (usize, Caller),
+        spacing: Option<Spacing>,
         taken: &mut Taken<Lane>,
         mut state: MutexGuard<'_, PoolState<Lane>>,
     ) -> Self {
         // A trace follows the pool's own figures.
         if !device.server().journal.is_on() {
-            match lane.rests_blocks() {
-                true if bytes > LARGEST_CACHED => {}
-                true => device.server().pool.offer_rest(&mut state, &lane.cache),
-                false => state.offer(&lane.cache),
+            match spacing {
+                Some(_) if bytes > LARGEST_CACHED => {}
+                Some(_) => device.server().pool.offer_rest(&mut state, &lane.cache),
+                None => state.offer(&lane.cache),
             }
         }
         let (owner, spare) = (state.serial(), state.spares.records.pop());

@@ -19,17 +19,32 @@ pub(super) const SPACING: u64 = 128;
 const MOST_BYTES: usize = 32 << 20;
 const MOST_SHARE: usize = 16;
 
+/// Which of its dropped blocks a stream may take now.
+#[derive(Clone, Copy)]
+pub(crate) struct Spacing {
+    stream: u64,
+    /// No later command may have used the block.
+    latest: u64,
+    starts_afresh: bool,
+}
+
+impl Spacing {
+    /// For a stream whose last command has this number.
+    pub(crate) fn of(stream: &impl Timeline, last: u64) -> Self {
+        let (latest, starts_afresh) = (last.saturating_sub(SPACING), stream.completed() >= last);
+        Self { stream: stream.id(), latest, starts_afresh }
+    }
+}
+
 impl<T: Timeline> StreamCache<T> {
     /// The quick way to [`allocate_spaced`](Pool::allocate_spaced). Starting afresh is left to that.
     pub(crate) fn take_spaced(
         &self,
         len: usize,
-        stream: &T,
-        last: u64,
+        spacing: Spacing,
         caller: Caller,
     ) -> Option<Item<T>> {
-        let latest = last.saturating_sub(SPACING);
-        (stream.completed() < last).then(|| self.take_rested(len, caller, latest))?
+        (!spacing.starts_afresh).then(|| self.take_rested(len, caller, spacing.latest))?
     }
 }
 
@@ -52,19 +67,17 @@ impl<T: Timeline, S: Upstream> Pool<T, S> {
         }
     }
 
-    /// Gives memory that the stream's commands up to `last` have not used lately, if that can be spared.
+    /// Gives memory that the stream's commands have not used lately, if that can be spared.
     pub(crate) fn allocate_spaced(
         &self,
         bytes: usize,
-        stream: &T,
-        last: u64,
+        Spacing { stream: id, latest, starts_afresh }: Spacing,
         caller: Caller,
     ) -> Option<Grant<'_, T>> {
-        let id = stream.id();
         let request = self.request(bytes, id, caller).filter(|it| it.len <= LARGEST_SPACED)?;
-        let request = Request { latest: last.saturating_sub(SPACING), ..request };
+        let request = Request { latest, ..request };
         let (most, mut state) = (self.most_resting(), self.lock());
-        if stream.completed() >= last {
+        if starts_afresh {
             state.close_caches(Some(id));
             state.blocks.reclaim_from(id..=id, |range| self.poison.clear(range));
         }

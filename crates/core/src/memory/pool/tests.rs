@@ -60,6 +60,10 @@ impl Upstream for Fake {
 
 type Tested = Pool<Clock, Fake>;
 
+fn spacing(clock: &Clock, last: u64) -> Spacing {
+    Spacing::of(clock, last)
+}
+
 fn unlimited() -> Tested {
     Pool::new(Fake::default(), usize::MAX)
 }

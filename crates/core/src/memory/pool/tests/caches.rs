@@ -80,13 +80,15 @@ fn a_cached_block_rests_like_any_other_until_the_stream_starts_afresh() {
         let uses = Points::of(&clock, number);
         assert!(cache.put(Item { block, whole, caller, uses, record: Arc::new(()) }).is_empty());
     }
-    let take = |last| cache.take_spaced(256, &clock, last, caller).map(|item| item.whole.address.0);
+    let take = |last| {
+        cache.take_spaced(256, spacing(&clock, last), caller).map(|item| item.whole.address.0)
+    };
     assert_eq!([128, 129, 129, 500].map(take), [None, Some(1), None, Some(2)]);
 
-    assert!(pool.allocate_spaced(256, &clock, 500, caller).is_some() && cache.is_open());
+    assert!(pool.allocate_spaced(256, spacing(&clock, 500), caller).is_some() && cache.is_open());
     clock.reach(500);
     assert_eq!(take(500), None);
-    assert!(pool.allocate_spaced(256, &clock, 500, caller).is_some() && !cache.is_open());
+    assert!(pool.allocate_spaced(256, spacing(&clock, 500), caller).is_some() && !cache.is_open());
 }
 
 #[test]
@@ -103,7 +105,7 @@ fn caches_take_at_most_half_the_room_for_resting_and_give_it_up_when_it_is_neede
     let (idle, plain) = (offer_rest(&pool, 1), StreamCache::new(2));
     offer_in_a_crowd(&pool, &plain);
     for number in 1..=32 {
-        let taken = pool.allocate_spaced(MIB, &clock, number, caller).unwrap().0;
+        let taken = pool.allocate_spaced(MIB, spacing(&clock, number), caller).unwrap().0;
         give(&pool, (taken.id, MIB), Points::of(&clock, number));
         assert_eq!([idle.is_open(), plain.is_open()], [number <= 28, true]);
     }

@@ -6,7 +6,7 @@ use super::*;
 /// unfinished. Gives the command that the buffer follows, if any.
 fn temporary(pool: &Tested, len: usize, clock: &Arc<Clock>, number: u64) -> Option<u64> {
     let (stream, caller) = (clock.id(), Location::caller());
-    let spaced = pool.allocate_spaced(len, clock, number - 1, caller);
+    let spaced = pool.allocate_spaced(len, spacing(clock, number - 1), caller);
     let (taken, state) = spaced.unwrap_or_else(|| pool.allocate(len, stream, caller).unwrap());
     drop(state);
     give(pool, (taken.id, len), Points::of(clock, number));
@@ -14,7 +14,7 @@ fn temporary(pool: &Tested, len: usize, clock: &Arc<Clock>, number: u64) -> Opti
 }
 
 fn is_spaced(pool: &Tested, len: usize) -> bool {
-    pool.allocate_spaced(len, &Clock::reordering(1), 0, Location::caller()).is_some()
+    pool.allocate_spaced(len, spacing(&Clock::reordering(1), 0), Location::caller()).is_some()
 }
 
 #[test]
@@ -33,7 +33,8 @@ fn a_step_that_is_waited_for_gets_the_same_addresses_each_time() {
     let (pool, clock, mut last) = (unlimited(), Clock::reordering(1), 0);
     let mut step = |commands: usize| {
         let allocate = |len, last| {
-            let taken = pool.allocate_spaced(len, &clock, last, Location::caller()).unwrap().0;
+            let taken =
+                pool.allocate_spaced(len, spacing(&clock, last), Location::caller()).unwrap().0;
             (taken.address, (taken.id, len))
         };
         let mut addresses = Vec::new();

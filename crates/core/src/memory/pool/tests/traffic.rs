@@ -127,7 +127,7 @@ fn run(seed: u64) -> [usize; 3] {
                 let (id, caller) = (clocks[stream].id(), Location::caller());
                 let spaced = clocks[stream]
                     .rests_blocks()
-                    .then(|| pool.allocate_spaced(bytes, &clocks[stream], now, caller));
+                    .then(|| pool.allocate_spaced(bytes, spacing(&clocks[stream], now), caller));
                 let spaced = spaced.flatten().map(|(taken, _)| taken);
                 let is_spaced = spaced.is_some();
                 let plain = || pool.allocate(bytes, id, caller).map(|(taken, _)| taken);
